@@ -1,0 +1,225 @@
+package memmap
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/torpor/torpor/internal/bitmap"
+)
+
+const (
+	// defaultAround makes a fault cost about as much per page as one on a mapped file.
+	defaultAround = 16
+	// maxRecorded bounds the record of faults, in pages.
+	maxRecorded = 32768
+)
+
+// PagerConfig says which pages come on demand, and from where.
+type PagerConfig struct {
+	// Source holds the content of the extents, at the same offsets.
+	Source  io.ReaderAt
+	Extents []Extent
+	// Around is the size, in pages, of the aligned block that one fault fills. Zero means 16.
+	Around int64
+	// Fail is called if a fault cannot be served. The faulting thread stays blocked, so that it
+	// never sees wrong bytes, until it gets a signal: Fail must stop the guest.
+	Fail func(error)
+}
+
+// Pager serves page faults from a source.
+type Pager struct {
+	ram     *RAM
+	uffd    *uffd
+	config  PagerConfig
+	buffers sync.Pool
+	stopped chan struct{}
+
+	mu      sync.Mutex // held to remove from missing, and for the fields below it
+	missing bitmap.Set // pages that have yet to be filled
+	closed  bool
+	faulted []uint32
+	faults  int64
+}
+
+// Page makes extents load on demand. Call it at most once, after MapFile and before the guest runs.
+func (r *RAM) Page(config PagerConfig) (*Pager, error) {
+	if config.Around <= 0 {
+		config.Around = defaultAround
+	}
+	u, err := openUffd()
+	if err != nil {
+		return nil, err
+	}
+	p := &Pager{ram: r, uffd: u, config: config, missing: bitmap.New(r.Size() / PageSize), stopped: make(chan struct{})}
+	p.buffers.New = func() any { return new(make([]byte, config.Around*PageSize)) }
+	for _, e := range config.Extents {
+		if err := p.add(e); err != nil {
+			return nil, errors.Join(err, u.file.Close())
+		}
+	}
+	r.pager = p
+	go p.serve()
+	return p, nil
+}
+
+func (p *Pager) add(e Extent) error {
+	if err := p.ram.checkExtent(e); err != nil {
+		return err
+	}
+	// userfaultfd cannot watch a mapping of an ordinary file.
+	if err := p.ram.remap(e, -1); err != nil {
+		return err
+	}
+	p.missing.Add(e.Off/PageSize, e.Len/PageSize)
+	return p.uffd.register(p.ram.mem[e.Off:][:e.Len])
+}
+
+func (p *Pager) close() error {
+	p.mu.Lock()
+	p.closed = true
+	p.mu.Unlock()
+	err := p.uffd.file.Close()
+	<-p.stopped
+	return err
+}
+
+func (p *Pager) serve() {
+	defer close(p.stopped)
+	messages := make([]byte, 16*messageSize)
+	for {
+		n, err := p.uffd.file.Read(messages)
+		if err != nil {
+			if !errors.Is(err, os.ErrClosed) {
+				p.config.Fail(err)
+			}
+			return
+		}
+		for message := range slices.Chunk(messages[:n], messageSize) {
+			if message[0] != eventPagefault {
+				continue
+			}
+			off := binary.LittleEndian.Uint64(message[messageAddress:]) - addressOf(p.ram.mem)
+			if err := p.fault(int64(off / PageSize)); err != nil && !errors.Is(err, os.ErrClosed) {
+				p.config.Fail(err)
+			}
+		}
+	}
+}
+
+func (p *Pager) fault(page int64) error {
+	if err := p.fill(page, 1); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return os.ErrClosed
+	}
+	p.faults++
+	// Filling wakes the waiter, but a discard that overtook the fault does not.
+	return p.uffd.wake(p.ram.mem[page*PageSize:][:PageSize])
+}
+
+// fill makes n pages resident, with the missing pages around them.
+func (p *Pager) fill(first, n int64) error {
+	if !p.missing.Any(first, n) {
+		return nil
+	}
+	buffer := p.buffers.Get().(*[]byte)
+	defer p.buffers.Put(buffer)
+	around, total := p.config.Around, p.ram.Size()/PageSize
+	for block := first / around * around; block < first+n; block += around {
+		start, end := block, min(block+around, total)
+		for start < end && !p.missing.Has(start) {
+			start++
+		}
+		for start < end && !p.missing.Has(end-1) {
+			end--
+		}
+		data := (*buffer)[:(end-start)*PageSize]
+		if got, err := p.config.Source.ReadAt(data, start*PageSize); got < len(data) {
+			return fmt.Errorf("load RAM at %#x: %w", start*PageSize, err)
+		}
+		if err := p.install(start, data, true); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Prefill supplies whole pages ahead of their faults. Those that are not missing are ignored.
+func (p *Pager) Prefill(page uint32, data []byte) error {
+	if !p.ram.contains(int64(page)*PageSize, int64(len(data))) {
+		return fmt.Errorf("page %d: %w", page, ErrRange)
+	}
+	return p.install(int64(page), data, false)
+}
+
+var zeroPage [PageSize]byte
+
+// install copies in the pages of data that are still missing, one call for each run of a kind.
+func (p *Pager) install(first int64, data []byte, record bool) error {
+	const present, zero, content = 0, 1, 2
+	kindOf := func(i int64) int {
+		switch {
+		case !p.missing.Has(first + i):
+			return present
+		case bytes.Equal(data[i*PageSize:][:PageSize], zeroPage[:]):
+			return zero
+		}
+		return content
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.closed {
+		return os.ErrClosed
+	}
+	for start, end, n := int64(0), int64(0), int64(len(data))/PageSize; start < n; start = end {
+		kind := kindOf(start)
+		for end = start + 1; end < n && kindOf(end) == kind; {
+			end++
+		}
+		if kind == present {
+			continue
+		}
+		var from []byte
+		if kind == content {
+			from = data[start*PageSize : end*PageSize]
+		}
+		if err := p.uffd.install(p.ram.mem[(first+start)*PageSize:(first+end)*PageSize], from); err != nil {
+			return err
+		}
+		p.missing.Remove(first+start, end-start)
+		for page := first + start; record && page < first+end && len(p.faulted) < maxRecorded; page++ {
+			p.faulted = append(p.faulted, uint32(page))
+		}
+	}
+	return nil
+}
+
+// forget stops serving pages that are about to be discarded.
+func (p *Pager) forget(first, n int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.missing.Remove(first, n)
+}
+
+// Faulted returns the first pages that were loaded on demand, in order, up to 128 MiB of them.
+func (p *Pager) Faulted() []uint32 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Clone(p.faulted)
+}
+
+// Counts returns the number of faults served and of pages that are still missing.
+func (p *Pager) Counts() (faults, missing int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.faults, p.missing.Count()
+}
