@@ -1,0 +1,217 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// Fork returns the state for a clone, which inherits no lock.
+func (state State) Fork() State {
+	state.Nodes = slices.Clone(state.Nodes)
+	for i := range state.Nodes {
+		n := &state.Nodes[i]
+		n.Handles = slices.Clone(n.Handles)
+		for j := range n.Handles {
+			h := &n.Handles[j]
+			h.FlockLost, h.Owners = h.Flock != Unlocked, slices.Clone(h.Owners)
+			for k := range h.Owners {
+				h.Owners[k].Lost = true
+			}
+		}
+	}
+	return state
+}
+
+// Restore is New for a server that continues from a saved state. A file that is gone, or that
+// another has replaced, is no error here: the guest gets ESTALE when it uses it.
+func Restore(state State, roots []Root) (*Server, error) {
+	if state.Version > stateVersion {
+		return nil, fmt.Errorf("volume state has version %d, and this release reads up to %d", state.Version, stateVersion)
+	}
+	if len(roots) < len(state.Roots) {
+		return nil, fmt.Errorf("the guest had %d volumes, and %d were given", len(state.Roots), len(roots))
+	}
+	if err := state.validate(); err != nil {
+		return nil, fmt.Errorf("volume state: %w", err)
+	}
+	s, err := New(roots)
+	if err != nil {
+		return nil, err
+	}
+	s.directIO, s.lastID = state.DirectIO, max(s.lastID, state.LastID)
+	// In a copy of a folder every inode is new, so there a path has to be taken at its word.
+	same := make([]bool, len(state.Roots))
+	for i, root := range state.Roots {
+		st, err := stat(s.volumes[i].root.fd)
+		same[i] = err == nil && identity(st) == root
+	}
+	for _, saved := range state.Nodes {
+		s.restoreFiles(s.restoreNode(saved, same[saved.Volume]), saved)
+	}
+	s.noteBusy()
+	return s, nil
+}
+
+func (state State) validate() error {
+	const lastRootID = firstVolumeID + MaxVolumes - 1
+	ids := map[uint64]bool{}
+	fresh := func(id uint64) bool {
+		defer func() { ids[id] = true }()
+		return !ids[id] && id <= state.LastID
+	}
+	descriptors := 0
+	for _, n := range state.Nodes {
+		if !fresh(n.ID) || n.Volume < 0 || n.Volume >= len(state.Roots) || n.ID <= lastRootID && n.ID != firstVolumeID+uint64(n.Volume) {
+			return fmt.Errorf("node %d has a bad id or volume", n.ID)
+		}
+		owners := map[uint64]bool{}
+		for _, h := range n.Handles {
+			if !fresh(h.ID) || h.Access < unix.O_RDONLY || h.Access > unix.O_RDWR || !h.Flock.valid() {
+				return fmt.Errorf("handle %d has a bad id or mode", h.ID)
+			}
+			for _, o := range h.Owners {
+				invalid := func(r Range) bool { return !r.valid() }
+				if owners[o.ID] || len(o.Ranges) == 0 || len(o.Ranges) > maxRanges || slices.ContainsFunc(o.Ranges, invalid) {
+					return fmt.Errorf("handle %d has a bad lock", h.ID)
+				}
+				owners[o.ID] = true
+			}
+		}
+		descriptors += 1 + len(n.Handles) + len(owners)
+	}
+	if descriptors > maxDescriptors || state.LastID > 1<<62 {
+		return errors.New("too many files")
+	}
+	return nil
+}
+
+func (s *Server) restoreNode(saved NodeState, sameFolder bool) *node {
+	v := s.volumes[saved.Volume]
+	if saved.ID == v.root.id {
+		return v.root
+	}
+	n := &node{id: saved.ID, volume: v, fd: -1, lookups: saved.Lookups}
+	s.nodes[n.id] = n
+	var fd int
+	var st *unix.Statx_t
+	var err error
+	if saved.Orphan {
+		fd, st, err = v.recreate(saved)
+	} else {
+		fd, st, err = openPath(v.root.fd, string(saved.Path))
+	}
+	if err != nil {
+		return n
+	}
+	replaced := sameFolder && !saved.Orphan && identity(st) != saved.Identity
+	if replaced || uint32(st.Mode)&unix.S_IFMT != saved.Mode&unix.S_IFMT || s.byFile[v.key(st)] != nil {
+		unix.Close(fd)
+		return n
+	}
+	n.fd = fd
+	s.register(n, st)
+	return n
+}
+
+// recreate makes a nameless copy of a file that was open and deleted.
+func (v *volume) recreate(saved NodeState) (int, *unix.Statx_t, error) {
+	if v.readOnly {
+		return -1, nil, unix.EROFS
+	}
+	fd, err := openBeneath(v.root.fd, ".", unix.O_TMPFILE|unix.O_EXCL|unix.O_WRONLY, saved.Mode&0o777)
+	if err != nil {
+		return -1, nil, err
+	}
+	defer unix.Close(fd)
+	if n, err := unix.Write(fd, saved.Data); err != nil || n < len(saved.Data) {
+		return -1, nil, unix.EIO
+	}
+	st, err := stat(fd)
+	if err != nil {
+		return -1, nil, err
+	}
+	path, err := reopen(fd, unix.O_PATH)
+	return path, st, err
+}
+
+// restoreFiles opens a node's handles again, and takes their locks if nothing happened meanwhile.
+func (s *Server) restoreFiles(n *node, saved NodeState) {
+	var lockers []*handle
+	kept := true
+	for _, state := range saved.Handles {
+		h := s.addHandle(state.ID, n, n.openAgain(state.Access), state.Access)
+		if state.Flock != Unlocked || len(state.Owners) > 0 {
+			lockers = append(lockers, h)
+			kept = s.retake(h, state) && kept
+		}
+	}
+	if len(lockers) == 0 {
+		return
+	}
+	// The stamp is read with the locks held, so that nobody can come in between.
+	if st, err := stat(n.fd); err != nil || stamp(st) != saved.Stamp && !saved.Orphan {
+		kept = false
+	}
+	for _, h := range lockers {
+		if !kept {
+			h.loseLocks()
+		} else if h.held() == Exclusive {
+			n.mark() // so that a second restore of the same snapshot does not take them too
+		}
+	}
+}
+
+// openAgain returns -1 if the file cannot be opened as it was.
+func (n *node) openAgain(access int) int {
+	if n.fd < 0 || n.kind != unix.S_IFREG && n.kind != unix.S_IFDIR {
+		return -1
+	}
+	fd, err := n.reopenAgain(access)
+	if err != nil {
+		return -1
+	}
+	if access != unix.O_RDONLY && !n.volume.readOnly && dropPrivilege(fd) != nil {
+		unix.Close(fd)
+		return -1
+	}
+	return fd
+}
+
+// retake records a handle's locks, and reports whether it got all those that were not already lost.
+func (s *Server) retake(h *handle, saved HandleState) bool {
+	got := true
+	h.flock, h.flockLost = saved.Flock, saved.FlockLost && saved.Flock != Unlocked
+	if h.flock != Unlocked && !h.flockLost {
+		got = unix.Flock(h.fd, flockOperations[h.flock]|unix.LOCK_NB) == nil
+	}
+	for _, state := range saved.Owners {
+		o := s.addOwner(h, state.ID, -1)
+		if o.ranges = state.Ranges; state.Lost {
+			continue
+		}
+		if h.fd >= 0 {
+			o.fd, _ = h.lockDescriptor()
+		}
+		for _, r := range o.ranges {
+			got = got && unix.FcntlFlock(uintptr(o.fd), unix.F_OFD_SETLK, r.host()) == nil
+		}
+	}
+	s.track(h)
+	return got
+}
+
+func (h *handle) loseLocks() {
+	if h.flock != Unlocked {
+		unix.Flock(h.fd, unix.LOCK_UN)
+		h.flockLost = true
+	}
+	for _, o := range h.node.owners {
+		if o.handle == h && o.fd >= 0 {
+			unix.Close(o.fd)
+			o.fd = -1
+		}
+	}
+}
