@@ -1,0 +1,169 @@
+package frames
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"sync/atomic"
+
+	"github.com/cespare/xxhash/v2"
+)
+
+const (
+	packMagic = "TORPPACK"
+	// PackHeaderSize is the offset of a pack's first frame.
+	PackHeaderSize = 48
+
+	offsetSize  = 8
+	maxPackSize = 1 << 56
+	// indexBatch bounds one read of an index, so that memory follows the
+	// bytes that are really there, whatever the header claims.
+	indexBatch = 1 << 16
+)
+
+// An Index holds the offset of each frame of a pack, and then the offset of
+// the index itself. A frame that gc dropped has no length.
+type Index []int64
+
+// Len returns the number of frames, dropped ones included.
+func (x Index) Len() uint32 { return uint32(len(x) - 1) }
+
+// Size returns the stored size of a frame, or 0 if the pack lacks it.
+func (x Index) Size(ordinal uint32) int64 {
+	if ordinal >= x.Len() {
+		return 0
+	}
+	return x[ordinal+1] - x[ordinal]
+}
+
+// Header returns the first bytes of the pack that x describes.
+func (x Index) Header(id ID) []byte {
+	b := AppendPreamble(make([]byte, 0, PackHeaderSize), packMagic)
+	b = append(binary.LittleEndian.AppendUint32(b, x.Len()), id[:]...)
+	b = binary.LittleEndian.AppendUint64(b, uint64(x[x.Len()]))
+	return binary.LittleEndian.AppendUint64(b, xxhash.Sum64(b))
+}
+
+// Encode returns the last bytes of the pack that x describes.
+func (x Index) Encode() []byte {
+	b := make([]byte, 0, len(x)*offsetSize)
+	for _, off := range x {
+		b = binary.LittleEndian.AppendUint64(b, uint64(off))
+	}
+	return b
+}
+
+// A Pack reads the frames of one pack. It is safe for concurrent use.
+type Pack struct {
+	ID     ID
+	src    io.ReaderAt
+	header atomic.Pointer[packHeader] // read on first use
+}
+
+type packHeader struct {
+	frames  uint32
+	indexAt int64
+}
+
+// NewPack returns the pack id, stored in src. It reads nothing yet.
+func NewPack(id ID, src io.ReaderAt) *Pack { return &Pack{ID: id, src: src} }
+
+// ReadAt reads stored bytes, unchecked. A short read is damage.
+func (p *Pack) ReadAt(b []byte, off int64) (int, error) {
+	n, err := p.src.ReadAt(b, off)
+	switch {
+	case n == len(b):
+		return n, nil
+	case errors.Is(err, io.EOF):
+		return n, Damaged("pack %s is truncated", p.ID)
+	}
+	return n, fmt.Errorf("pack %s: %w", p.ID, err)
+}
+
+func (p *Pack) readHeader() (*packHeader, error) {
+	if h := p.header.Load(); h != nil {
+		return h, nil
+	}
+	b := make([]byte, PackHeaderSize)
+	if _, err := p.ReadAt(b, 0); err != nil {
+		return nil, err
+	}
+	if err := CheckPreamble(b, packMagic); err != nil {
+		return nil, fmt.Errorf("pack %s: %w", p.ID, err)
+	}
+	c := binary.LittleEndian
+	h := &packHeader{frames: c.Uint32(b[12:]), indexAt: int64(c.Uint64(b[32:]))}
+	switch {
+	case xxhash.Sum64(b[:40]) != c.Uint64(b[40:]):
+		return nil, Damaged("pack %s: header checksum mismatch", p.ID)
+	case ID(b[16:32]) != p.ID:
+		return nil, Damaged("pack %s holds pack %s", p.ID, ID(b[16:32]))
+	case h.indexAt < PackHeaderSize || h.indexAt > maxPackSize:
+		return nil, Damaged("pack %s: malformed header", p.ID)
+	}
+	p.header.Store(h)
+	return h, nil
+}
+
+// Index reads the whole index.
+func (p *Pack) Index() (Index, error) {
+	h, err := p.readHeader()
+	if err != nil {
+		return nil, err
+	}
+	x, err := p.offsets(0, int64(h.frames))
+	if err == nil && (x[0] != PackHeaderSize || x[x.Len()] != h.indexAt) {
+		return nil, Damaged("pack %s: malformed index", p.ID)
+	}
+	return x, err
+}
+
+// offsets reads the part of the index that covers n frames from first.
+func (p *Pack) offsets(first uint32, n int64) (Index, error) {
+	h, err := p.readHeader()
+	if err != nil {
+		return nil, err
+	}
+	if last := int64(first) + n - 1; last >= int64(h.frames) {
+		return nil, p.Missing(uint32(last))
+	}
+	buf := make([]byte, min(n+1, indexBatch)*offsetSize)
+	x := make(Index, 0, min(n+1, indexBatch))
+	for done := int64(0); done <= n; done = int64(len(x)) {
+		b := buf[:min(n+1-done, indexBatch)*offsetSize]
+		if _, err := p.ReadAt(b, h.indexAt+(int64(first)+done)*offsetSize); err != nil {
+			return nil, err
+		}
+		for ; len(b) > 0; b = b[offsetSize:] {
+			off := int64(binary.LittleEndian.Uint64(b))
+			if i := len(x); off < PackHeaderSize || off > h.indexAt ||
+				i > 0 && (off < x[i-1] || off-x[i-1] > MaxFrameSize) {
+				return nil, Damaged("pack %s: malformed index", p.ID)
+			}
+			x = append(x, off)
+		}
+	}
+	return x, nil
+}
+
+// Missing returns the error for a frame that is needed and is not in p.
+func (p *Pack) Missing(ordinal uint32) error {
+	return Damaged("pack %s: frame %d is missing", p.ID, ordinal)
+}
+
+// Frame reads one frame into buf and checks it.
+func (p *Pack) Frame(ordinal uint32, buf *Buffer) (Frame, error) {
+	x, err := p.offsets(ordinal, 1)
+	if err != nil {
+		return nil, err
+	}
+	f := Frame(buf[:x.Size(0)])
+	if len(f) == 0 {
+		return nil, p.Missing(ordinal)
+	}
+	if _, err := p.ReadAt(f, x[0]); err != nil {
+		return nil, err
+	}
+	return f, f.Check(p.ID, ordinal)
+}

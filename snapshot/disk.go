@@ -1,0 +1,157 @@
+package snapshot
+
+import (
+	"crypto/rand"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// A disk performs every change on which durability depends, so that tests can
+// fail any one of them, or drop what was not synced. Reads go straight to os.
+type disk interface {
+	// Create makes a file that does not exist yet.
+	Create(path string) (file, error)
+	Mkdir(path string) error
+	Rename(from, to string) error
+	Remove(path string) error
+	SyncDir(path string) error
+}
+
+type file interface {
+	io.ReaderAt
+	io.WriterAt
+	io.Closer
+	Truncate(size int64) error
+	Sync() error
+}
+
+type osDisk struct{}
+
+func (osDisk) Create(path string) (file, error) {
+	return os.OpenFile(path, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+}
+
+func (osDisk) Mkdir(path string) error      { return os.Mkdir(path, 0o700) }
+func (osDisk) Rename(from, to string) error { return os.Rename(from, to) }
+func (osDisk) Remove(path string) error     { return os.Remove(path) }
+
+func (osDisk) SyncDir(path string) error {
+	d, err := openRead(path)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	return d.Sync()
+}
+
+// openRead is os.Open without the four system calls that offer the file to
+// the poller. A restore opens dozens of files.
+func openRead(path string) (*os.File, error) {
+	for {
+		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		if err == nil {
+			return os.NewFile(uintptr(fd), path), nil
+		}
+		if err != unix.EINTR {
+			return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+		}
+	}
+}
+
+// readFile reads a file of at most limit bytes. It cuts a longer one short,
+// which its checksum then shows.
+func readFile(path string, limit int64) ([]byte, error) {
+	f, err := openRead(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
+	}
+	b := make([]byte, min(info.Size(), limit))
+	_, err = io.ReadFull(f, b)
+	return b, err
+}
+
+// names lists a folder of the store, which may not exist yet.
+func (s *Store) names(dir string) ([]string, error) {
+	d, err := openRead(s.path(dir))
+	if err != nil {
+		return nil, ignoreMissing(err)
+	}
+	defer d.Close()
+	return d.Readdirnames(-1)
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+// A draft is a file that nobody else can see yet.
+type draft struct {
+	file
+	disk disk
+	path string // empty once published
+}
+
+// newDraft creates a draft. The caller holds the store, or gc might sweep it.
+func (s *Store) newDraft() (*draft, error) {
+	path := s.path(tmpDir, rand.Text())
+	f, err := s.disk.Create(path)
+	if err != nil {
+		return nil, err
+	}
+	return &draft{file: f, disk: s.disk, path: path}, nil
+}
+
+// rename shows the draft at path, with no promise about a power cut.
+func (d *draft) rename(path string) error {
+	err := d.disk.Rename(d.path, path)
+	if err == nil {
+		d.path = ""
+	}
+	return err
+}
+
+// publish durably puts the draft at path, whole or not at all.
+func (d *draft) publish(path string) error {
+	if err := d.Sync(); err != nil {
+		return err
+	}
+	if err := d.rename(path); err != nil {
+		return err
+	}
+	return d.disk.SyncDir(filepath.Dir(path))
+}
+
+// close removes the draft unless it was published. Sync has reported any error
+// that matters, and gc sweeps a draft that is left behind.
+func (d *draft) close() {
+	d.Close()
+	if d.path != "" {
+		d.disk.Remove(d.path)
+	}
+}
+
+// writeFile puts b at path with place: (*draft).publish or (*draft).rename.
+func (s *Store) writeFile(path string, b []byte, place func(*draft, string) error) error {
+	d, err := s.newDraft()
+	if err != nil {
+		return err
+	}
+	defer d.close()
+	if _, err := d.WriteAt(b, 0); err != nil {
+		return err
+	}
+	return place(d, path)
+}

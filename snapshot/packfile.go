@@ -1,0 +1,69 @@
+package snapshot
+
+import (
+	"github.com/torpor/torpor/internal/frames"
+)
+
+// writeBatch is how much a packFile gathers for one write.
+const writeBatch = 1 << 20
+
+// A packFile lays sealed frames out in a new pack.
+type packFile struct {
+	*draft
+	id      frames.ID
+	index   frames.Index
+	pending []byte // the last frames, not written yet
+}
+
+func (s *Store) newPackFile(id frames.ID) (*packFile, error) {
+	d, err := s.newDraft()
+	if err != nil {
+		return nil, err
+	}
+	return &packFile{draft: d, id: id, index: frames.Index{frames.PackHeaderSize}}, nil
+}
+
+func (p *packFile) end() int64 { return p.index[p.index.Len()] }
+
+// add appends the frame with that ordinal. Those that it skips are absent.
+func (p *packFile) add(ordinal uint32, f frames.Frame) error {
+	for p.index.Len() < ordinal {
+		p.index = append(p.index, p.end())
+	}
+	p.index = append(p.index, p.end()+int64(len(f)))
+	if p.pending = append(p.pending, f...); len(p.pending) < writeBatch {
+		return nil
+	}
+	return p.flush()
+}
+
+func (p *packFile) flush() error {
+	_, err := p.WriteAt(p.pending, p.end()-int64(len(p.pending)))
+	p.pending = p.pending[:0]
+	return err
+}
+
+// frame reads a frame that was added back into buf.
+func (p *packFile) frame(ordinal uint32, buf *frames.Buffer) (frames.Frame, error) {
+	off, f := p.index[ordinal], frames.Frame(buf[:p.index.Size(ordinal)])
+	if written := p.end() - int64(len(p.pending)); off >= written {
+		copy(f, p.pending[off-written:])
+		return f, nil
+	}
+	if _, err := p.ReadAt(f, off); err != nil {
+		return nil, err
+	}
+	return f, f.Check(p.id, ordinal)
+}
+
+// finish completes the pack, and returns its size.
+func (p *packFile) finish() (int64, error) {
+	off := p.end() - int64(len(p.pending))
+	tail := append(p.pending, p.index.Encode()...)
+	p.pending = nil
+	if _, err := p.WriteAt(tail, off); err != nil {
+		return 0, err
+	}
+	_, err := p.WriteAt(p.index.Header(p.id), 0)
+	return off + int64(len(tail)), err
+}
