@@ -1,0 +1,124 @@
+package network
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"math"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/buffer"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/link/channel"
+	"gvisor.dev/gvisor/pkg/tcpip/link/ethernet"
+	"gvisor.dev/gvisor/pkg/tcpip/network/arp"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
+)
+
+// An endpoint is a stack with one Ethernet interface, whose frames are plain slices.
+type endpoint struct {
+	*channel.Endpoint
+	stack *stack.Stack
+	emit  func(frame []byte)
+}
+
+func newEndpoint(mac tcpip.LinkAddress, addr netip.Addr, emit func([]byte)) (*endpoint, error) {
+	e := &endpoint{Endpoint: channel.New(0, maxFrame, mac), stack: newStack(), emit: emit}
+	own := tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: toStack(addr).WithPrefix()}
+	if err := cmp.Or(
+		tuneTCP(e.stack),
+		e.stack.CreateNIC(nicID, ethernet.New(e)),
+		e.stack.AddProtocolAddress(nicID, own, stack.AddressProperties{}),
+	); err != nil {
+		e.stack.Destroy()
+		return nil, errors.New(err.String())
+	}
+	e.stack.AddRoute(tcpip.Route{Destination: header.IPv4EmptySubnet, NIC: nicID})
+	return e, nil
+}
+
+func newStack() *stack.Stack {
+	return stack.New(stack.Options{
+		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol, arp.NewProtocol},
+		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol},
+	})
+}
+
+// tuneTCP fits TCP to a link that never reorders, and loses a whole window when its guest sleeps.
+func tuneTCP(s *stack.Stack) tcpip.Error {
+	for _, option := range []tcpip.SettableTransportProtocolOption{
+		// A guest may sleep for any length of time, so never give up on it, nor back off far.
+		new(tcpip.TCPMaxRetriesOption(math.MaxUint32)),
+		new(tcpip.TCPMaxRTOOption(2 * time.Second)),
+		// No old duplicate can arrive, and lingering connections would escape maxTCP.
+		new(tcpip.TCPTimeWaitTimeoutOption(0)),
+		// With RACK, the stack takes seconds to recover from the loss of a window.
+		new(tcpip.TCPRecovery(0)),
+		new(tcpip.TCPSACKEnabled(true)),
+		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: tcpBuffer, Max: tcpBuffer},
+		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: tcpBuffer, Max: tcpBuffer},
+	} {
+		if err := s.SetTransportProtocolOption(tcp.ProtocolNumber, option); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// WritePackets implements stack.LinkEndpoint.
+func (e *endpoint) WritePackets(packets stack.PacketBufferList) (int, tcpip.Error) {
+	for _, p := range packets.AsSlice() {
+		e.emit(bytes.Join(p.AsSlices(), nil))
+	}
+	return packets.Len(), nil
+}
+
+func (e *endpoint) inject(frame []byte) {
+	p := stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithData(frame)})
+	defer p.DecRef()
+	e.InjectInbound(0, p)
+}
+
+// admissible reports whether the stack should see a frame from the guest. Since the stack stands
+// in for every address, it would otherwise answer pings for hosts that it never asked, claim the
+// guest's own address, and keep a neighbour for every source that the guest made up.
+func admissible(frame []byte) bool {
+	if len(frame) < header.EthernetMinimumSize {
+		return false
+	}
+	ours := func(addr tcpip.Address) bool { return addr == toStack(gatewayAddr) || addr == toStack(dnsAddr) }
+	switch payload := frame[header.EthernetMinimumSize:]; header.Ethernet(frame).Type() {
+	case header.ARPProtocolNumber:
+		request := header.ARP(payload)
+		return request.IsValid() && tcpip.AddrFrom4Slice(request.ProtocolAddressSender()) == toStack(guestAddr) &&
+			ours(tcpip.AddrFrom4Slice(request.ProtocolAddressTarget()))
+	case header.IPv4ProtocolNumber:
+		ip := header.IPv4(payload)
+		return ip.IsValid(len(ip)) && ip.SourceAddress() == toStack(guestAddr) &&
+			(ip.TransportProtocol() != header.ICMPv4ProtocolNumber || ours(ip.DestinationAddress()))
+	}
+	return false
+}
+
+// worthWaking reports whether a frame from the stack is news to a program in the guest.
+// Acknowledgements and window probes are not. The stack sets PSH on all data.
+func worthWaking(frame []byte) bool {
+	if header.Ethernet(frame).Type() != header.IPv4ProtocolNumber {
+		return false
+	}
+	switch ip := header.IPv4(frame[header.EthernetMinimumSize:]); ip.TransportProtocol() {
+	case header.UDPProtocolNumber:
+		return true
+	case header.TCPProtocolNumber:
+		return header.TCP(ip.Payload()).Flags().Intersects(header.TCPFlagPsh | header.TCPFlagSyn | header.TCPFlagFin | header.TCPFlagRst)
+	}
+	return false
+}
+
+func isReset(err error) bool { return errors.Is(err, syscall.ECONNRESET) }

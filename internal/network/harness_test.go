@@ -1,0 +1,197 @@
+package network
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+
+	"github.com/torpor/torpor/internal/egress"
+)
+
+const patience = time.Minute
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// fakeHost records what it is asked to dial, and dials the test's own loopback servers instead.
+type fakeHost struct {
+	tcp   net.Listener
+	udp   net.PacketConn
+	names map[string][]string
+
+	mu      sync.Mutex
+	dialled []string
+	asked   []string
+}
+
+func (h *fakeHost) Dial(_ context.Context, network string, addr netip.AddrPort) (net.Conn, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.dialled = append(h.dialled, addr.String())
+	if network == "udp4" {
+		return net.Dial(network, h.udp.LocalAddr().String())
+	}
+	return net.Dial(network, h.tcp.Addr().String())
+}
+
+func (h *fakeHost) Lookup(_ context.Context, name string) ([]netip.Addr, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.asked = append(h.asked, name)
+	var addrs []netip.Addr
+	for _, s := range h.names[name] {
+		addrs = append(addrs, netip.MustParseAddr(s))
+	}
+	if addrs == nil {
+		return nil, &net.DNSError{IsNotFound: true}
+	}
+	return addrs, nil
+}
+
+const ownAddr = "203.0.113.9"
+
+func (h *fakeHost) Addrs() ([]netip.Addr, error) {
+	return []netip.Addr{netip.MustParseAddr(ownAddr)}, nil
+}
+
+// world is a Network with a second stack as its guest.
+type world struct {
+	*Network
+	t            testing.TB
+	host         *fakeHost
+	guest        *endpoint
+	link         atomic.Pointer[os.File]
+	serving      sync.WaitGroup
+	woken, quiet chan struct{}
+}
+
+func newWorld(t testing.TB, rules string, ports ...egress.Port) *world {
+	w := &world{t: t, host: &fakeHost{}, woken: make(chan struct{}, 1), quiet: make(chan struct{}, 1)}
+	policy, err := egress.Parse([]string{rules})
+	must(t, err)
+	w.host.tcp, err = net.Listen("tcp4", "127.0.0.1:0")
+	must(t, err)
+	w.host.udp, err = net.ListenPacket("udp4", "127.0.0.1:0")
+	must(t, err)
+	signal := func(c chan struct{}) func() {
+		return func() {
+			select {
+			case c <- struct{}{}:
+			default:
+			}
+		}
+	}
+	w.Network, err = New(Config{Host: w.host, Policy: policy, Ports: ports, Wake: signal(w.woken), Quiet: signal(w.quiet), Log: slog.New(slog.DiscardHandler)})
+	must(t, err)
+	w.guest, err = newEndpoint(guestMAC, guestAddr, func(frame []byte) { w.link.Load().Write(frame) })
+	must(t, err)
+	w.guest.stack.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, Gateway: toStack(gatewayAddr), NIC: nicID}})
+	w.wake()
+	t.Cleanup(func() {
+		w.sleep()
+		w.Close()
+		w.guest.stack.Destroy()
+		w.host.tcp.Close()
+		w.host.udp.Close()
+	})
+	return w
+}
+
+func (w *world) wake() {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	must(w.t, err)
+	link := os.NewFile(uintptr(fds[0]), "guest")
+	w.link.Store(link)
+	w.serving.Go(func() { w.Serve(os.NewFile(uintptr(fds[1]), "host")) })
+	w.serving.Go(func() {
+		frame := make([]byte, maxFrame)
+		for size, err := link.Read(frame); err == nil; size, err = link.Read(frame) {
+			w.guest.inject(frame[:size])
+		}
+	})
+}
+
+func (w *world) sleep() {
+	w.link.Load().Close()
+	w.serving.Wait()
+}
+
+func (w *world) await(c chan struct{}, what string) {
+	w.t.Helper()
+	select {
+	case <-c:
+	case <-time.After(patience):
+		w.t.Fatalf("the network was never %s", what)
+	}
+}
+
+func (w *world) dial(network, addr string) (conn net.Conn, err error) {
+	to := netip.MustParseAddrPort(addr)
+	full := tcpip.FullAddress{Addr: toStack(to.Addr()), Port: to.Port()}
+	if network == "udp" {
+		conn, err = gonet.DialUDP(w.guest.stack, nil, &full, ipv4.ProtocolNumber)
+	} else {
+		conn, err = gonet.DialTCP(w.guest.stack, full, ipv4.ProtocolNumber)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return w.manage(conn), nil
+}
+
+func (w *world) manage(conn net.Conn) net.Conn {
+	must(w.t, conn.SetDeadline(time.Now().Add(patience)))
+	w.t.Cleanup(func() { conn.Close() })
+	return conn
+}
+
+// connect returns both ends of a connection from the guest to a public address.
+func (w *world) connect() (guest, server net.Conn) {
+	w.t.Helper()
+	guest, err := w.dial("tcp", "192.0.2.1:80")
+	must(w.t, err)
+	server, err = w.host.tcp.Accept()
+	must(w.t, err)
+	return guest, w.manage(server)
+}
+
+// resolve asks as a program in the guest would.
+func (w *world) resolve(name string) ([]netip.Addr, error) {
+	resolver := net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		return w.dial("udp", "10.0.2.3:53")
+	}}
+	return resolver.LookupNetIP(context.Background(), "ip", name)
+}
+
+// pass checks that text written to one end comes out of the other.
+func pass(t testing.TB, from, to net.Conn, text string) {
+	t.Helper()
+	_, err := io.WriteString(from, text)
+	must(t, err)
+	expect(t, to, text)
+}
+
+func expect(t testing.TB, conn net.Conn, text string) {
+	t.Helper()
+	got := make([]byte, len(text))
+	if _, err := io.ReadFull(conn, got); err != nil || string(got) != text {
+		t.Fatalf("read %q, %v; want %q", got, err, text)
+	}
+}

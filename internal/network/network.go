@@ -1,0 +1,203 @@
+// Package network is the far side of a guest's Ethernet link: a user-mode TCP/IP stack that turns
+// the guest's connections into the host's sockets, with no privilege.
+//
+// The stack outlives the link. While the guest sleeps, its connections stay open, and the first
+// frame that it would want to see calls a function to wake it.
+package network
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"github.com/torpor/torpor/internal/egress"
+)
+
+// Every guest has the same addresses, since each is alone on its network.
+var (
+	subnet      = netip.MustParsePrefix("10.0.2.0/24")
+	gatewayAddr = netip.MustParseAddr("10.0.2.2")
+	dnsAddr     = netip.MustParseAddr("10.0.2.3")
+	guestAddr   = netip.MustParseAddr("10.0.2.15")
+)
+
+const (
+	guestMAC   = "\x02\x54\x50\x00\x00\x02"
+	gatewayMAC = "\x02\x54\x50\x00\x00\x01"
+	maxFrame   = 14 + 1500
+	// maxQueued is how many frames wait for the guest. Later ones are dropped.
+	maxQueued = 512
+)
+
+// Host is the outside world.
+type Host interface {
+	// Dial connects to addr over "tcp4" or "udp4".
+	Dial(ctx context.Context, network string, addr netip.AddrPort) (net.Conn, error)
+	// Lookup returns the IPv4 addresses of a fully qualified name.
+	Lookup(ctx context.Context, name string) ([]netip.Addr, error)
+	// Addrs returns the addresses of the host's own interfaces.
+	Addrs() ([]netip.Addr, error)
+}
+
+// Config describes a guest's network. Every field but Ports is required.
+type Config struct {
+	Host   Host
+	Policy egress.Policy
+	Ports  []egress.Port
+	// Wake is called, perhaps often, when there is no link and the guest has something to read.
+	// It must not block.
+	Wake func()
+	// Quiet is called when the last connection has ended. It must not block.
+	Quiet func()
+	Log   *slog.Logger
+}
+
+// Network serves one guest.
+type Network struct {
+	config    Config
+	listeners []net.Listener
+	out       chan []byte  // frames for the guest
+	open      atomic.Int64 // connections, and lookups in progress
+	traffic   atomic.Uint64
+	link      atomic.Pointer[os.File] // nil while the guest sleeps
+	work      sync.WaitGroup
+
+	mu      sync.Mutex // for the fields below it
+	session *session   // nil until it is needed: most guests never send a packet
+	closed  bool
+}
+
+// New listens on the published ports, and returns a network with no link.
+func New(config Config) (*Network, error) {
+	n := &Network{config: config, out: make(chan []byte, maxQueued)}
+	for _, port := range config.Ports {
+		l, err := net.Listen(family(port.Host.Addr()), port.Host.String())
+		if err != nil {
+			n.Close()
+			return nil, fmt.Errorf("publish port %d: %w", port.Guest, err)
+		}
+		n.listeners = append(n.listeners, l)
+		n.work.Go(func() { n.publish(l, port.Guest) })
+	}
+	return n, nil
+}
+
+// family keeps 0.0.0.0 from meaning IPv6 too, as it otherwise does in Go.
+func family(addr netip.Addr) string {
+	if addr.Unmap().Is4() {
+		return "tcp4"
+	}
+	return "tcp"
+}
+
+// Serve carries frames over link, a non-blocking SOCK_SEQPACKET socket, until either end closes
+// it. It must have returned before it is called again.
+func (n *Network) Serve(link *os.File) {
+	n.link.Store(link)
+	stop := make(chan struct{})
+	var sender sync.WaitGroup
+	sender.Go(func() { n.send(link, stop) })
+	defer func() {
+		n.link.Store(nil)
+		link.Close()
+		close(stop)
+		sender.Wait()
+	}()
+	frame := make([]byte, maxFrame)
+	for {
+		size, err := link.Read(frame)
+		if isReset(err) {
+			continue // The VM left frames unread. Those that it wrote are still to come.
+		}
+		if err != nil {
+			return
+		}
+		if admissible(frame[:size]) {
+			if s := n.current(); s != nil {
+				s.inject(frame[:size])
+			}
+		}
+	}
+}
+
+func (n *Network) send(link *os.File, stop <-chan struct{}) {
+	for {
+		select {
+		case frame := <-n.out:
+			// A frame that dies with the link is sent again by TCP, and that wakes the guest.
+			if _, err := link.Write(frame); err != nil {
+				return
+			}
+		case <-stop:
+			return
+		}
+	}
+}
+
+// enqueue takes a frame from the stack.
+func (n *Network) enqueue(frame []byte) {
+	if n.link.Load() == nil {
+		if !worthWaking(frame) {
+			return
+		}
+		defer n.config.Wake()
+	}
+	select {
+	case n.out <- frame:
+	default:
+	}
+}
+
+// current returns the session, which it makes if need be, or nil once the network is closed.
+func (n *Network) current() *session {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.session == nil && !n.closed {
+		var err error
+		if n.session, err = newSession(n); err != nil {
+			n.config.Log.Error("cannot start the network stack", "error", err)
+		}
+	}
+	return n.session
+}
+
+// Reset ends every connection, for a guest that is not the continuation of the last one.
+// The published ports stay open.
+func (n *Network) Reset() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.session != nil {
+		n.session.close()
+		n.session = nil
+	}
+	for {
+		select {
+		case <-n.out:
+		default:
+			return
+		}
+	}
+}
+
+// Close ends every connection and closes the published ports.
+func (n *Network) Close() {
+	n.mu.Lock()
+	n.closed = true
+	n.mu.Unlock()
+	for _, l := range n.listeners {
+		l.Close()
+	}
+	n.Reset()
+	n.work.Wait()
+}
+
+// Holds reports whether closing the network would break a connection or a published port.
+func (n *Network) Holds() bool { return len(n.listeners) > 0 || n.open.Load() > 0 }
+
+// Traffic returns how many bytes the guest's connections have carried.
+func (n *Network) Traffic() uint64 { return n.traffic.Load() }

@@ -1,0 +1,318 @@
+package network
+
+import (
+	"bytes"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+
+	"github.com/torpor/torpor/internal/egress"
+)
+
+func expectReset(t *testing.T, conn net.Conn) {
+	t.Helper()
+	if _, err := io.ReadAll(conn); err == nil || !strings.Contains(err.Error(), "reset") {
+		t.Fatalf("the connection ended with %v, want a reset", err)
+	}
+}
+
+func TestStreamIsWholeAcrossSleeps(t *testing.T) {
+	w := newWorld(t, "public")
+	guest, server := w.connect()
+	sent := make([]byte, 4<<20)
+	rand.NewChaCha8([32]byte{}).Read(sent)
+	var peers sync.WaitGroup
+	defer peers.Wait()
+	peers.Go(func() {
+		io.Copy(server, server)
+		server.Close()
+	})
+	peers.Go(func() {
+		guest.Write(sent)
+		guest.(*gonet.TCPConn).CloseWrite()
+	})
+	var got bytes.Buffer
+	for range 3 {
+		_, err := io.CopyN(&got, guest, 1<<20)
+		must(t, err)
+		w.sleep()
+		w.wake()
+	}
+	_, err := got.ReadFrom(guest)
+	must(t, err)
+	if !bytes.Equal(got.Bytes(), sent) {
+		t.Errorf("%d bytes came back, and not the %d sent", got.Len(), len(sent))
+	}
+	w.await(w.quiet, "quiet")
+	if w.Holds() || w.Traffic() != 2*uint64(len(sent)) {
+		t.Errorf("holds = %v, traffic = %d", w.Holds(), w.Traffic())
+	}
+}
+
+func TestReplyWakesTheGuest(t *testing.T) {
+	w := newWorld(t, "public")
+	guest, server := w.connect()
+	pass(t, guest, server, "request")
+	w.sleep()
+	io.WriteString(server, "reply")
+	server.Close()
+	w.await(w.woken, "woken")
+	w.await(w.woken, "woken again after a wake that failed")
+	if !w.Holds() {
+		t.Error("the network would be closed with a reply undelivered")
+	}
+	w.wake()
+	if got, err := io.ReadAll(guest); err != nil || string(got) != "reply" {
+		t.Errorf("read %q, %v", got, err)
+	}
+	guest.Close()
+	w.await(w.quiet, "quiet")
+}
+
+func TestOnlyNewsWakes(t *testing.T) {
+	for flags, want := range map[header.TCPFlags]bool{
+		header.TCPFlagAck:                     false,
+		header.TCPFlagAck | header.TCPFlagPsh: true,
+		header.TCPFlagAck | header.TCPFlagFin: true,
+		header.TCPFlagRst:                     true,
+	} {
+		if got := worthWaking(segment(flags)); got != want {
+			t.Errorf("flags %v wake = %v", flags, got)
+		}
+	}
+}
+
+func segment(flags header.TCPFlags) []byte {
+	frame := make([]byte, 54)
+	header.Ethernet(frame).Encode(&header.EthernetFields{Type: ipv4.ProtocolNumber})
+	header.IPv4(frame[14:]).Encode(&header.IPv4Fields{TotalLength: 40, Protocol: 6, SrcAddr: toStack(guestAddr), DstAddr: toStack(gatewayAddr)})
+	header.TCP(frame[34:]).Encode(&header.TCPFields{DataOffset: 20, Flags: flags})
+	return frame
+}
+
+func TestPublishedPort(t *testing.T) {
+	anyPort := netip.MustParseAddrPort("127.0.0.1:0")
+	w := newWorld(t, "none", egress.Port{Host: anyPort, Guest: 80}, egress.Port{Host: anyPort, Guest: 81})
+	l, err := gonet.ListenTCP(w.guest.stack, tcpip.FullAddress{Port: 80}, ipv4.ProtocolNumber)
+	must(t, err)
+	w.sleep()
+	client, err := net.Dial("tcp", w.listeners[0].Addr().String())
+	must(t, err)
+	w.await(w.woken, "woken")
+	w.wake()
+	guest, err := l.Accept()
+	must(t, err)
+	pass(t, w.manage(client), w.manage(guest), "in")
+	pass(t, guest, client, "out")
+
+	// Nothing listens on the second. The reset may come before the dial has returned.
+	if client, err := net.Dial("tcp", w.listeners[1].Addr().String()); !isReset(err) {
+		must(t, err)
+		expectReset(t, w.manage(client))
+	}
+
+	taken := egress.Port{Host: netip.MustParseAddrPort(w.listeners[0].Addr().String()), Guest: 80}
+	if _, err := New(Config{Ports: []egress.Port{taken}}); err == nil || !strings.Contains(err.Error(), "in use") {
+		t.Errorf("publishing a port twice: %v", err)
+	}
+}
+
+func TestResetsPassBothWays(t *testing.T) {
+	w := newWorld(t, "public")
+	guest, server := w.connect()
+	abort(server)
+	expectReset(t, guest)
+
+	guest, server = w.connect()
+	pass(t, server, guest, "hello")
+	w.sleep()
+	w.Reset()
+	expectReset(t, server)
+	w.wake()
+	io.WriteString(guest, "anyone?")
+	expectReset(t, guest)
+
+	guest, server = w.connect()
+	pass(t, guest, server, "a new one works")
+}
+
+func TestUDP(t *testing.T) {
+	w := newWorld(t, "public")
+	guest, err := w.dial("udp", "192.0.2.1:9")
+	must(t, err)
+	io.WriteString(guest, strings.Repeat("x", 4000)) // More than a frame.
+	datagram := make([]byte, maxDatagram)
+	size, from, err := w.host.udp.ReadFrom(datagram)
+	must(t, err)
+	w.sleep()
+	w.host.udp.WriteTo(datagram[:size], from)
+	w.await(w.woken, "woken")
+	w.wake()
+	expect(t, guest, strings.Repeat("x", 4000))
+}
+
+func TestConnectionsAreBounded(t *testing.T) {
+	w := newWorld(t, "public")
+	var server net.Conn
+	for range maxTCP {
+		_, server = w.connect()
+	}
+	if _, err := w.dial("tcp", "192.0.2.1:80"); err == nil {
+		t.Fatal("a connection past the limit was made")
+	}
+	abort(server)
+	for {
+		if _, err := w.dial("tcp", "192.0.2.1:80"); err == nil {
+			return
+		}
+	}
+}
+
+func TestStackIsMadeOnlyWhenNeeded(t *testing.T) {
+	w := newWorld(t, "public")
+	solicitation := make([]byte, 70)
+	header.Ethernet(solicitation).Encode(&header.EthernetFields{Type: header.IPv6ProtocolNumber})
+	w.link.Load().Write(solicitation)
+	w.sleep()
+	if w.session != nil || w.Holds() {
+		t.Error("a frame that is ignored made a stack")
+	}
+}
+
+func TestNamesThatResolveToClosedRanges(t *testing.T) {
+	for _, rules := range []string{"public", "*.evil.test", "x.evil.test, 0.0.0.0/0"} {
+		w := newWorld(t, rules)
+		w.host.names = map[string][]string{"x.evil.test.": {
+			"10.0.2.2", "10.1.2.3", "172.16.0.1", "192.168.0.1", "169.254.7.7", "100.64.0.1",
+			"::ffff:10.9.9.9", ownAddr, "127.0.0.1", "192.0.2.1",
+		}}
+		addrs, err := w.resolve("x.evil.test.")
+		if err != nil || len(addrs) != 10 {
+			t.Fatalf("%s: resolved to %v, %v", rules, addrs, err)
+		}
+		for _, addr := range addrs {
+			to := netip.AddrPortFrom(addr, 80)
+			if addr.IsLoopback() { // A well-behaved guest keeps these to itself.
+				_, err = w.current().gate.dial(t.Context(), "tcp4", to)
+			} else {
+				_, err = w.dial("tcp", to.String())
+			}
+			if (err == nil) != (addr.String() == "192.0.2.1") {
+				t.Errorf("%s: dial %v: %v", rules, addr, err)
+			}
+		}
+		if !slices.Equal(w.host.dialled, []string{"192.0.2.1:80"}) {
+			t.Errorf("%s: the host dialled %v", rules, w.host.dialled)
+		}
+	}
+}
+
+func TestAllowList(t *testing.T) {
+	w := newWorld(t, "a.test:443, *.b.test, host:8080, 10.1.0.0/16")
+	w.host.names = map[string][]string{"a.test.": {"192.0.2.1"}, "x.b.test.": {"192.0.2.2"}, "c.test.": {"192.0.2.3"}}
+	try := func(addr string, want bool) {
+		t.Helper()
+		if _, err := w.dial("tcp", addr); (err == nil) != want {
+			t.Errorf("dial %s: %v", addr, err)
+		}
+	}
+	try("192.0.2.1:443", true) // As a clone would, from an answer that its parent was given.
+	try("192.0.2.1:80", false)
+	try("192.0.2.2:80", false)
+	for name, found := range map[string]bool{"X.B.test.": true, "y.b.test.": false, "c.test.": false, hostName: true} {
+		if addrs, err := w.resolve(name); (err == nil) != found {
+			t.Errorf("%s resolved to %v, %v", name, addrs, err)
+		}
+	}
+	try("192.0.2.2:80", true)
+	try("192.0.2.3:80", false)
+	try("10.0.2.2:8080", true)
+	try("10.0.2.2:8081", false)
+	try("10.1.0.1:22", true)
+	if want := []string{"192.0.2.1:443", "192.0.2.2:80", "127.0.0.1:8080", "10.1.0.1:22"}; !slices.Equal(w.host.dialled, want) {
+		t.Errorf("the host dialled %v, want %v", w.host.dialled, want)
+	}
+	if slices.Contains(w.host.asked, "c.test.") {
+		t.Error("a query for an unlisted name left the host")
+	}
+}
+
+func TestNoneSendsNothing(t *testing.T) {
+	w := newWorld(t, "none")
+	conn, err := w.dial("udp", "192.0.2.1:53")
+	must(t, err)
+	io.WriteString(conn, "secret")
+	w.await(w.quiet, "quiet")
+	_, dialErr := w.dial("tcp", "192.0.2.1:80")
+	_, lookupErr := w.resolve("secret.test.")
+	if dialErr == nil || lookupErr == nil || w.host.dialled != nil || w.host.asked != nil {
+		t.Errorf("dial: %v; lookup: %v; the host dialled %v and asked for %v", dialErr, lookupErr, w.host.dialled, w.host.asked)
+	}
+}
+
+func FuzzAnswer(f *testing.F) {
+	f.Add([]byte("\x00\x01\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00\x01a\x04test\x00\x00\x01\x00\x01"))
+	w := newWorld(f, "public")
+	w.host.names = map[string][]string{"a.test.": slices.Repeat([]string{"192.0.2.1"}, 100)}
+	f.Fuzz(func(t *testing.T, query []byte) {
+		if reply, _ := answer(t.Context(), w.current().gate, query); len(reply) > 512 {
+			t.Errorf("the reply has %d bytes", len(reply))
+		}
+	})
+}
+
+func FuzzFrame(f *testing.F) {
+	f.Add(segment(header.TCPFlagSyn))
+	w := newWorld(f, "none")
+	f.Fuzz(func(t *testing.T, frame []byte) {
+		if admissible(frame) {
+			w.current().inject(frame)
+		}
+		if w.host.dialled != nil {
+			t.Errorf("the host dialled %v", w.host.dialled)
+		}
+	})
+}
+
+func BenchmarkDownload(b *testing.B) {
+	w := newWorld(b, "public")
+	guest, server := w.connect()
+	chunk := make([]byte, 1<<20)
+	go func() {
+		for _, err := server.Write(chunk); err == nil; _, err = server.Write(chunk) {
+		}
+	}()
+	b.SetBytes(int64(len(chunk)))
+	for b.Loop() {
+		_, err := io.CopyN(io.Discard, guest, int64(len(chunk)))
+		must(b, err)
+	}
+}
+
+func TestEveryOrderOfClosingFreesTheSlot(t *testing.T) {
+	w := newWorld(t, "public")
+	for i := range 300 {
+		first, second := w.connect()
+		if i%2 == 0 {
+			first, second = second, first
+		}
+		pass(t, first, second, "x")
+		first.Close()
+		if i%3 == 0 {
+			_, err := io.ReadAll(second)
+			must(t, err)
+		}
+		second.Close()
+		w.await(w.quiet, "quiet")
+	}
+}

@@ -1,0 +1,72 @@
+package network
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
+	"gvisor.dev/gvisor/pkg/waiter"
+)
+
+const (
+	// udpIdle is how long a flow lasts with no datagram.
+	udpIdle = time.Minute
+	// dnsIdle is shorter, since a resolver takes a new port for every query.
+	dnsIdle     = 5 * time.Second
+	maxDatagram = 64 << 10
+)
+
+// forwardUDP starts a flow. Returning false tells the guest that the port is unreachable.
+func (s *session) forwardUDP(request *udp.ForwarderRequest) bool {
+	var events waiter.Queue
+	ep, err := request.CreateEndpoint(&events)
+	if err != nil {
+		return false
+	}
+	guest := gonet.NewUDPConn(&events, ep)
+	dst := destination(request.ID())
+	if !s.spawn(s.udpSlots, func() { s.flow(guest, dst) }) {
+		guest.Close()
+		return false
+	}
+	return true
+}
+
+func (s *session) flow(guest net.Conn, dst netip.AddrPort) {
+	host, err := s.gate.dial(s.ctx, "udp4", dst)
+	if err != nil {
+		guest.Close()
+		return
+	}
+	ctx, end := context.WithCancel(s.ctx)
+	defer end()
+	idle := udpIdle
+	if dst.Port() == dnsPort {
+		idle = dnsIdle
+	}
+	timer := time.AfterFunc(idle, end)
+	defer timer.Stop()
+	var relays sync.WaitGroup
+	for from, to := range map[net.Conn]net.Conn{guest: host, host: guest} {
+		relays.Go(func() {
+			defer end()
+			datagram := make([]byte, maxDatagram)
+			for {
+				size, err := from.Read(datagram)
+				if err != nil {
+					return
+				}
+				timer.Reset(idle)
+				_, _ = meter{to, s.network}.Write(datagram[:size]) // UDP may lose it.
+			}
+		})
+	}
+	<-ctx.Done()
+	guest.Close()
+	host.Close()
+	relays.Wait()
+}
