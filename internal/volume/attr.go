@@ -50,6 +50,9 @@ func (s *Server) setattr(c *call) error {
 	if err == nil {
 		err = s.mayChange(n.volume)
 	}
+	if err == nil && n.handles == 0 {
+		_, err = n.path()
+	}
 	if err == nil && in.Valid&setMode != 0 {
 		err = n.setMode(in.Mode)
 	}

@@ -28,8 +28,6 @@ type Range struct {
 	Mode  LockMode `json:"mode"`
 }
 
-var wholeFile = Range{End: math.MaxInt64}
-
 func (m LockMode) valid() bool { return Unlocked <= m && m <= Exclusive }
 
 func (r Range) valid() bool { return 0 <= r.Start && r.Start <= r.End && r.Mode.valid() }

@@ -1,0 +1,110 @@
+package volume
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+func TestOpenFilesSurviveSleep(t *testing.T) {
+	dir := folder(t, "dir/moved", "caf\xe9", "replaced", "removed")
+	g := mount(t, dir)
+	open := func(name string) file { return g.open("0/"+name, unix.O_RDWR) }
+	moved, latin1, replaced, removed := open("dir/moved"), open("caf\xe9"), open("replaced"), open("removed")
+	object, scratch, large := g.create("object", 0o444), g.create("scratch", 0o600), g.create("large", 0o600)
+	g.want(nil, scratch.write(0, "nameless"))
+	g.want(nil, large.write(maxOrphanBytes, "x"))
+	g.want(nil, g.do(opUnlink, g.walk("0"), "scratch"))
+	g.want(nil, g.do(opUnlink, g.walk("0"), "large"))
+	check(t, os.Rename(dir+"/dir", dir+"/renamed"))
+
+	state := g.sleep()
+	if bytes.Contains(must(json.Marshal(state))(t), []byte(dir)) {
+		t.Error("the state holds a host path")
+	}
+	check(t, os.WriteFile(dir+"/new", nil, 0o644))
+	check(t, os.Rename(dir+"/new", dir+"/replaced"))
+	check(t, os.Remove(dir+"/removed"))
+	g.wake(state)
+	g.wake(g.sleep())
+
+	moved.holds("dir/moved")
+	latin1.holds("caf\xe9")
+	scratch.holds("nameless")
+	for _, f := range []file{moved, object, scratch} {
+		g.want(nil, f.write(0, "x"))
+	}
+	for _, f := range []file{replaced, removed, large} {
+		g.want(unix.ESTALE, f.write(0, "x"))
+		f.release()
+	}
+	if mode := must(os.Stat(dir + "/object"))(t).Mode(); mode != 0o444 {
+		t.Errorf("a wake changed a mode to %v", mode)
+	}
+}
+
+func TestWakeOnACopyOfTheFolder(t *testing.T) {
+	g := mount(t, folder(t, "dir/file"))
+	f := g.open("0/dir/file", unix.O_RDWR)
+	g.roots = openRoots(t, folder(t, "dir/file")+":ro")
+	g.wake(g.sleep())
+	f.holds("dir/file")
+	g.want(unix.EROFS, f.write(0, "x"))
+}
+
+func TestTemplateWakesWithVolumes(t *testing.T) {
+	for _, state := range []State{{}, must(New(nil))(t).State()} {
+		g := mount(t, folder(t, "file"))
+		g.sleep()
+		g.wake(state)
+		g.open("0/file", unix.O_RDONLY).holds("file")
+	}
+}
+
+func TestRestoreNamesWhatIsWrong(t *testing.T) {
+	roots := openRoots(t, folder(t))
+	for want, state := range map[string]State{
+		"version 2":        {Version: 2},
+		"had 2 volumes":    {Roots: make([]Identity, 2)},
+		"bad id or volume": {LastID: 99, Roots: make([]Identity, 1), Nodes: []NodeState{{ID: 99, Volume: 1}}},
+	} {
+		if _, err := Restore(state, roots); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want an error with %q", err, want)
+		}
+	}
+}
+
+// A state may come in a snapshot from someone else.
+func FuzzRestore(f *testing.F) {
+	outer := folder(f, "secret", "volume/file")
+	g := mount(f, outer+"/volume")
+	held := g.open("0/file", unix.O_RDWR)
+	g.want(nil, held.flock(Exclusive))
+	g.want(nil, held.fcntl(opSetlk, 1, Range{0, 9, Shared}))
+	state := g.sleep()
+	f.Add(must(json.Marshal(state))(f))
+	state.Roots[0], state.Nodes[1].Path = Identity{}, []byte("../secret")
+	f.Add(must(json.Marshal(state))(f))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		var state State
+		if json.Unmarshal(data, &state) != nil {
+			return
+		}
+		server, err := Restore(state, g.roots)
+		if err != nil {
+			return
+		}
+		defer server.Close()
+		woken := &guest{t: t, server: server, reply: g.reply}
+		for id, h := range server.handles {
+			if text, _ := (file{woken, h.node.id, id}).read(); text == "secret" {
+				t.Fatal("a saved state opened a file outside the volume")
+			}
+		}
+		check(t, server.State().validate())
+	})
+}
