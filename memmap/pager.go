@@ -10,6 +10,8 @@ import (
 	"slices"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/torpor/torpor/internal/bitmap"
 )
 
@@ -27,8 +29,8 @@ type PagerConfig struct {
 	Extents []Extent
 	// Around is the size, in pages, of the aligned block that one fault fills. Zero means 16.
 	Around int64
-	// Fail is called if a fault cannot be served. The faulting thread stays blocked, so that it
-	// never sees wrong bytes, until it gets a signal: Fail must stop the guest.
+	// Fail is called if a fault cannot be served. The page then becomes inaccessible, so that
+	// the guest neither sees wrong bytes nor waits for good, and nothing more is loaded.
 	Fail func(error)
 }
 
@@ -42,7 +44,7 @@ type Pager struct {
 
 	mu      sync.Mutex // held to remove from missing, and for the fields below it
 	missing bitmap.Set // pages that have yet to be filled
-	closed  bool
+	err     error      // why nothing more can be loaded
 	faulted []uint32
 	faults  int64
 }
@@ -82,7 +84,7 @@ func (p *Pager) add(e Extent) error {
 
 func (p *Pager) close() error {
 	p.mu.Lock()
-	p.closed = true
+	p.err = os.ErrClosed
 	p.mu.Unlock()
 	err := p.uffd.file.Close()
 	<-p.stopped
@@ -105,25 +107,31 @@ func (p *Pager) serve() {
 				continue
 			}
 			off := binary.LittleEndian.Uint64(message[messageAddress:]) - addressOf(p.ram.mem)
-			if err := p.fault(int64(off / PageSize)); err != nil && !errors.Is(err, os.ErrClosed) {
-				p.config.Fail(err)
-			}
+			p.fault(int64(off / PageSize))
 		}
 	}
 }
 
-func (p *Pager) fault(page int64) error {
-	if err := p.fill(page, 1); err != nil {
-		return err
+func (p *Pager) fault(page int64) {
+	mem := p.ram.mem[page*PageSize:][:PageSize]
+	err := p.fill(page, 1)
+	if err != nil && !errors.Is(err, os.ErrClosed) {
+		p.config.Fail(err)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed {
-		return os.ErrClosed
+	if errors.Is(p.err, os.ErrClosed) {
+		return
 	}
 	p.faults++
+	if err != nil {
+		p.err = err
+		err = unix.Mprotect(mem, unix.PROT_NONE)
+	}
 	// Filling wakes the waiter, but a discard that overtook the fault does not.
-	return p.uffd.wake(p.ram.mem[page*PageSize:][:PageSize])
+	if err = errors.Join(err, p.uffd.wake(mem)); err != nil {
+		go p.config.Fail(err)
+	}
 }
 
 // fill makes n pages resident, with the missing pages around them.
@@ -177,8 +185,8 @@ func (p *Pager) install(first int64, data []byte, record bool) error {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed {
-		return os.ErrClosed
+	if p.err != nil {
+		return p.err
 	}
 	for start, end, n := int64(0), int64(0), int64(len(data))/PageSize; start < n; start = end {
 		kind := kindOf(start)

@@ -49,15 +49,10 @@ func (q *Queue) Pop() (*Chain, error) {
 		q.again = true
 		return nil, nil
 	}
-	pending, err := q.pending()
-	if err == nil && pending == 0 && q.eventIdx {
-		// Ask for a notification, then look again: the driver may have added one in between.
-		if err = q.mem.Store16(s.Used+ringEntries+usedSize*uint64(s.Size), s.NextAvail); err == nil {
-			pending, err = q.pending()
+	if pending, err := q.pending(); err != nil || pending == 0 {
+		if pending, err := q.Watch(); err != nil || pending == 0 {
+			return nil, err
 		}
-	}
-	if err != nil || pending == 0 {
-		return nil, err
 	}
 	head, err := q.mem.Load16(s.Avail + ringEntries + 2*uint64(s.NextAvail%s.Size))
 	if err != nil {
@@ -72,6 +67,22 @@ func (q *Queue) Pop() (*Chain, error) {
 func (q *Queue) Unpop() {
 	q.state.NextAvail--
 	q.budget++
+}
+
+// Watch returns the number of available chains, and has Process called when the driver adds another.
+func (q *Queue) Watch() (int, error) {
+	s := &q.state
+	if !s.Ready {
+		return 0, nil
+	}
+	pending, err := q.pending()
+	if err == nil && q.eventIdx {
+		// Ask for a notification, then look again: the driver may have added one in between.
+		if err = q.mem.Store16(s.Used+ringEntries+usedSize*uint64(s.Size), s.NextAvail+pending); err == nil {
+			pending, err = q.pending()
+		}
+	}
+	return int(pending), err
 }
 
 func (q *Queue) pending() (uint16, error) {

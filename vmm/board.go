@@ -1,0 +1,207 @@
+package vmm
+
+import (
+	"fmt"
+	"io"
+
+	"github.com/torpor/torpor/devices/balloon"
+	"github.com/torpor/torpor/devices/block"
+	"github.com/torpor/torpor/devices/fs"
+	"github.com/torpor/torpor/devices/net"
+	"github.com/torpor/torpor/devices/rng"
+	"github.com/torpor/torpor/devices/serial"
+	"github.com/torpor/torpor/devices/virtio"
+	"github.com/torpor/torpor/devices/vsock"
+	"github.com/torpor/torpor/kvm"
+	"github.com/torpor/torpor/vmm/internal/acpi"
+)
+
+// IdlePort is for guests that cannot halt, since they run in ring 3.
+// A read of it returns when there is new input on the serial port, or at a pause.
+const IdlePort = 0x5f0
+
+const (
+	virtioBase = 0xd0000000
+	virtioIRQ  = 5
+)
+
+// slots names the virtio devices. A device's place here gives its address and its
+// interrupt, which saved guests remember: add new ones at the end.
+var slots = [...]string{"disk", "root", "vsock", "rng", "balloon", "net", "volumes"}
+
+// board is the machine's devices, and the buses that lead to them.
+type board struct {
+	serial *serial.Device
+	vsock  *vsock.Device
+	net    *net.Device
+	fs     *fs.Device                    // nil without Config.Volumes
+	virtio [len(slots)]*virtio.Transport // nil for an empty slot
+}
+
+type boardState struct {
+	Serial serial.State            `json:"serial"`
+	Vsock  vsock.State             `json:"vsock"`
+	Net    net.State               `json:"net"`
+	FS     fs.State                `json:"fs"`
+	Virtio map[string]virtio.State `json:"virtio"`
+}
+
+// newBoard makes the devices, paused, from their saved state or, if that is nil, as at power-on.
+func newBoard(vm *VM, config Config, saved *boardState) (*board, error) {
+	if config.Console == nil {
+		config.Console = io.Discard
+	}
+	if config.Warn == nil {
+		config.Warn = func(error) {}
+	}
+	line := func(gsi int) func() {
+		return func() {
+			if err := vm.kvm.Pulse(uint32(gsi)); err != nil {
+				vm.Fail(err)
+			}
+		}
+	}
+	b := new(board)
+	devices, err := b.makeDevices(config, saved, line(acpi.SerialIRQ))
+	if err != nil {
+		return nil, err
+	}
+	for i, name := range slots {
+		host := virtio.Host{Memory: config.RAM.Physical(), Interrupt: line(virtioIRQ + i), Broken: config.Warn}
+		device := devices[name]
+		if saved == nil {
+			if device != nil {
+				b.virtio[i] = virtio.New(device, host)
+			}
+		} else if state, had := saved.Virtio[name]; had {
+			if device == nil {
+				return nil, fmt.Errorf("the saved machine has a %q device, and none was given", name)
+			}
+			if b.virtio[i], err = virtio.Restore(state, device, host); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return b, nil
+}
+
+func (b *board) makeDevices(config Config, saved *boardState, serialInterrupt func()) (_ map[string]virtio.Device, err error) {
+	if saved == nil {
+		saved, b.vsock = new(boardState), vsock.New(config.Accept)
+	} else {
+		b.vsock = vsock.Restore(saved.Vsock, config.Accept)
+	}
+	b.serial = serial.New(saved.Serial, config.Console, serialInterrupt)
+	if b.net, err = net.Restore(saved.Net); err != nil {
+		return nil, err
+	}
+	devices := map[string]virtio.Device{
+		"vsock": b.vsock, "net": b.net, "rng": rng.Device{}, "balloon": balloon.Device{Discard: config.RAM.Physical().Discard},
+	}
+	if config.Disk != nil {
+		devices["disk"] = block.New("disk", config.Disk, config.Warn)
+	}
+	if config.Root != nil {
+		// The wrapper hides any means of writing that the disk may have.
+		devices["root"] = block.New("root", struct{ block.Disk }{config.Root}, config.Warn)
+	}
+	if config.Volumes != nil {
+		if b.fs, err = fs.Restore(saved.FS, "volumes", config.Volumes); err != nil {
+			return nil, err
+		}
+		devices["volumes"] = b.fs
+	}
+	return devices, nil
+}
+
+func (b *board) transports(yield func(int, *virtio.Transport) bool) {
+	for i, t := range b.virtio {
+		if t != nil && !yield(i, t) {
+			return
+		}
+	}
+}
+
+func (b *board) describe() (devices []acpi.Virtio) {
+	for i := range b.transports {
+		devices = append(devices, acpi.Virtio{Addr: virtioBase + uint32(i)*virtio.WindowSize, Size: virtio.WindowSize, IRQ: virtioIRQ + uint32(i)})
+	}
+	return devices
+}
+
+func (b *board) state() boardState {
+	s := boardState{Serial: b.serial.State(), Vsock: b.vsock.State(), Net: b.net.State(), Virtio: map[string]virtio.State{}}
+	if b.fs != nil {
+		s.FS = b.fs.State()
+	}
+	for i, t := range b.transports {
+		s.Virtio[slots[i]] = t.State()
+	}
+	return s
+}
+
+func (b *board) pause() {
+	for _, t := range b.transports {
+		t.Pause()
+	}
+}
+
+func (b *board) resume() {
+	b.serial.Resume()
+	for _, t := range b.transports {
+		t.Resume()
+	}
+}
+
+func (b *board) close() error {
+	b.vsock.Close()
+	return b.net.Close()
+}
+
+// port serves port I/O, and returns an error if the guest has ended itself.
+func (b *board) port(exit kvm.Exit, released <-chan struct{}) error {
+	uart := exit.Addr - acpi.SerialPort
+	switch {
+	case uart < serial.Ports && exit.Size == 1:
+		for i, value := range exit.Data {
+			if exit.Write {
+				b.serial.Out(uart, value)
+			} else {
+				exit.Data[i] = b.serial.In(uart)
+			}
+		}
+	case exit.Write && exit.Addr == acpi.ResetPort:
+		return ErrReboot
+	case exit.Write && exit.Addr == acpi.SleepPort && exit.Data[0]&acpi.SleepEnable != 0:
+		return ErrPowerOff
+	case !exit.Write && exit.Addr == IdlePort:
+		select {
+		case <-b.serial.Arrived():
+		case <-released:
+		}
+	default:
+		nothingThere(exit)
+	}
+	return nil
+}
+
+func (b *board) mmio(exit kvm.Exit) {
+	slot, off := (exit.Addr-virtioBase)/virtio.WindowSize, exit.Addr%virtio.WindowSize
+	switch {
+	case slot >= uint64(len(b.virtio)) || b.virtio[slot] == nil:
+		nothingThere(exit)
+	case exit.Write:
+		b.virtio[slot].Write(off, exit.Data)
+	default:
+		b.virtio[slot].Read(off, exit.Data)
+	}
+}
+
+// nothingThere answers as a bus with no device does: reads are all ones.
+func nothingThere(exit kvm.Exit) {
+	if !exit.Write {
+		for i := range exit.Data {
+			exit.Data[i] = 0xff
+		}
+	}
+}

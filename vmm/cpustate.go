@@ -1,0 +1,172 @@
+package vmm
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/torpor/torpor/kvm"
+)
+
+const (
+	msrTSC         = 0x10
+	msrMiscEnable  = 0x1a0
+	msrMTRRDefault = 0x2ff
+	msrTSCDeadline = 0x6e0
+	msrXSS         = 0xda0
+)
+
+// cpuState is one vCPU. Each part holds the bytes of its KVM struct, less trailing zeros.
+type cpuState struct {
+	MPState   []byte `json:"mp_state"`
+	Regs      []byte `json:"regs"`
+	Sregs     []byte `json:"sregs"`
+	XSave     []byte `json:"xsave"`
+	XCRs      []byte `json:"xcrs"`
+	DebugRegs []byte `json:"debug_regs"`
+	LAPIC     []byte `json:"lapic"`
+	// MSRs are records of a 4-byte index and an 8-byte value, without the two below.
+	MSRs        []byte `json:"msrs"`
+	TSC         uint64 `json:"tsc"`
+	TSCDeadline uint64 `json:"tsc_deadline"`
+	Events      []byte `json:"events"`
+}
+
+const msrRecord = 12
+
+type savedPart struct {
+	part kvm.Part
+	data *[]byte
+}
+
+// parts lists what comes before the MSRs, in the order of both saving and loading.
+//
+// Reading the MP state delivers a pending INIT or start-up IPI, which changes the rest, so it is
+// first. Sregs holds the APIC's base and mode, which decide how the LAPIC is read. The LAPIC holds
+// the timer's mode, without which a write of TSC_DEADLINE is dropped. Events come after the MSRs:
+// reading the others can change them, and setting the registers clears a pending exception.
+func (s *cpuState) parts() []savedPart {
+	return []savedPart{
+		{kvm.PartMPState, &s.MPState}, {kvm.PartRegs, &s.Regs}, {kvm.PartSregs, &s.Sregs}, {kvm.PartXSave, &s.XSave},
+		{kvm.PartXCRs, &s.XCRs}, {kvm.PartDebugRegs, &s.DebugRegs}, {kvm.PartLAPIC, &s.LAPIC},
+	}
+}
+
+// unlisted reports whether an MSR is an MTRR or a machine-check bank.
+// KVM's list omits them, and they are zero at power-on.
+func unlisted(index uint32) bool {
+	return 0x200 <= index && index <= 0x20f || index == 0x250 || index == 0x258 || index == 0x259 ||
+		0x268 <= index && index <= 0x26f || index == msrMTRRDefault || 0x400 <= index && index <= 0x47f
+}
+
+func msrsToSave(listed []uint32) []uint32 {
+	// Hyper-V's and VMX's belong to features that the guest is not offered.
+	indexes := slices.DeleteFunc(slices.Clone(listed), func(i uint32) bool {
+		return i>>16 == 0x4000 || 0x480 <= i && i <= 0x493 || unlisted(i) || i == msrXSS
+	})
+	for i := range uint32(0x480) {
+		if unlisted(i) {
+			indexes = append(indexes, i)
+		}
+	}
+	return append(indexes, msrXSS)
+}
+
+func (s *cpuState) save(cpu *kvm.VCPU, indexes []uint32) (err error) {
+	for _, p := range s.parts() {
+		if *p.data, err = cpu.Get(p.part); err != nil {
+			return err
+		}
+	}
+	msrs, err := cpu.MSRs(indexes)
+	if err != nil {
+		return err
+	}
+	for _, m := range msrs {
+		switch {
+		case m.Index == msrTSC:
+			s.TSC = m.Value
+		case m.Index == msrTSCDeadline:
+			s.TSCDeadline = m.Value
+		case m.Value != 0 || !unlisted(m.Index):
+			s.MSRs = le.AppendUint64(le.AppendUint32(s.MSRs, m.Index), m.Value)
+		}
+	}
+	s.Events, err = cpu.Get(kvm.PartEvents)
+	return err
+}
+
+func (s *cpuState) load(cpu *kvm.VCPU, clock *tsc) error {
+	if len(s.MSRs)%msrRecord != 0 {
+		return errors.New("the saved MSRs are truncated")
+	}
+	for _, p := range s.parts() {
+		if err := cpu.Set(p.part, *p.data); err != nil {
+			return err
+		}
+	}
+	var msrs []kvm.MSR
+	for record := range slices.Chunk(s.MSRs, msrRecord) {
+		msrs = append(msrs, kvm.MSR{Index: le.Uint32(record), Value: le.Uint64(record[4:])})
+	}
+	// The deadline is turned into a host timer when it is written, so the TSC must be right by then.
+	// Zero can mean a timer that expired and whose interrupt had yet to reach the APIC: a spare
+	// tick is harmless, and a lost one stops the guest's timers for good.
+	deadline := kvm.MSR{Index: msrTSCDeadline, Value: s.TSCDeadline}
+	if deadline.Value == 0 {
+		deadline.Value = clock.value
+	}
+	if err := clock.load(cpu); err != nil {
+		return err
+	}
+	if err := setMSRs(cpu, append(msrs, deadline)...); err != nil {
+		return err
+	}
+	return cpu.Set(kvm.PartEvents, s.Events)
+}
+
+// setMSRs fails unless every MSR was taken, or was one that the guest had left at zero.
+func setMSRs(cpu *kvm.VCPU, msrs ...kvm.MSR) error {
+	refused, err := cpu.SetMSRs(msrs)
+	for _, m := range refused {
+		if m.Value != 0 {
+			return fmt.Errorf("%w: it refuses %#x in MSR %#x", ErrIncompatibleCPU, m.Value, m.Index)
+		}
+	}
+	return err
+}
+
+// tsc gives every vCPU of a restored guest the same time-stamp counter.
+type tsc struct {
+	value  uint64
+	offset *uint64 // the first vCPU's, once it has one
+}
+
+func (t *tsc) load(cpu *kvm.VCPU) error {
+	if t.offset != nil {
+		return cpu.SetTSCOffset(*t.offset)
+	}
+	if err := setMSRs(cpu, kvm.MSR{Index: msrTSC, Value: t.value}); err != nil {
+		return err
+	}
+	// Before Linux 5.16 this fails, and KVM itself matches up equal values written within a second.
+	if offset, err := cpu.TSCOffset(); err == nil {
+		t.offset = &offset
+	}
+	return nil
+}
+
+// setTSCFrequency makes the counter run as fast as it did when the guest measured it.
+func setTSCFrequency(cpu *kvm.VCPU, want uint32, canScale bool) error {
+	const tolerance = 4000 // 250 parts in a million, which KVM too takes as the same
+	have, err := cpu.TSCKHz()
+	switch {
+	case err != nil || have == want:
+		return err
+	case !canScale && max(have, want)-min(have, want) > have/tolerance:
+		return fmt.Errorf("%w: its TSC runs at %d kHz and cannot be scaled to %d kHz", ErrIncompatibleCPU, have, want)
+	case !canScale:
+		return nil
+	}
+	return cpu.SetTSCKHz(want)
+}

@@ -1,0 +1,129 @@
+package vmm
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/torpor/torpor/kvm"
+	"github.com/torpor/torpor/vmm/internal/acpi"
+)
+
+// stateVersion changes only when an older reader would misread a state. Fields may be added without it.
+const stateVersion = 1
+
+// state is all of a machine but the content of its RAM and disks. It holds no descriptor and no path.
+type state struct {
+	Version  int        `json:"version"`
+	RAM      int64      `json:"ram"`
+	CPUID    []byte     `json:"cpuid"` // an array of struct kvm_cpuid_entry2, before forCPU
+	TSCKHz   uint32     `json:"tsc_khz"`
+	CPUs     []cpuState `json:"cpus"`
+	Clock    uint64     `json:"clock"`
+	IRQChips [][]byte   `json:"irqchips"`
+	Board    boardState `json:"board"`
+}
+
+// State returns the state of a paused machine, for Restore. Take the last Changes after it:
+// saving a vCPU can write to RAM.
+func (vm *VM) State() ([]byte, error) {
+	vm.mu.Lock()
+	defer vm.mu.Unlock()
+	if err := vm.Err(); err != nil {
+		return nil, err
+	}
+	if vm.running {
+		return nil, errors.New("the VM must be paused to save its state")
+	}
+	// Devices first, since they raise interrupts in the vCPUs; the irqchip last, since vCPUs acknowledge them there.
+	s := state{Version: stateVersion, RAM: vm.ram.Size(), Board: vm.board.state(), CPUs: make([]cpuState, len(vm.cpus))}
+	var err error
+	for id, cpu := range vm.cpus {
+		if err := cpu.do(func(cpu *kvm.VCPU) (err error) {
+			s.TSCKHz, err = cpu.TSCKHz()
+			return errors.Join(err, s.CPUs[id].save(cpu, vm.host.msrs))
+		}); err != nil {
+			return nil, fmt.Errorf("save vCPU %d: %w", id, err)
+		}
+	}
+	if s.Clock, err = vm.kvm.Clock(); err != nil {
+		return nil, err
+	}
+	if s.IRQChips, err = vm.kvm.IRQChips(); err != nil {
+		return nil, err
+	}
+	if s.CPUID, err = binary.Append(nil, le, []kvm.CPUIDEntry(vm.cpuid)); err != nil {
+		return nil, err
+	}
+	return json.Marshal(s)
+}
+
+// Restore makes a machine that continues from a saved state. config.RAM must hold what it held then.
+// The guest's monotonic clock carries on from where it stopped, and its generation id is new.
+func Restore(config Config, saved []byte) (_ *VM, err error) {
+	var s state
+	if err := json.Unmarshal(saved, &s); s.Version > stateVersion {
+		return nil, fmt.Errorf("the machine's state has version %d, and this release reads up to %d", s.Version, stateVersion)
+	} else if err != nil {
+		return nil, fmt.Errorf("read the machine's state: %w", err)
+	}
+	if s.RAM != config.RAM.Size() {
+		return nil, fmt.Errorf("the machine had %d bytes of RAM, not %d", s.RAM, config.RAM.Size())
+	}
+	vm, err := create(config, len(s.CPUs))
+	if err != nil {
+		return nil, fmt.Errorf("create the VM: %w", err)
+	}
+	defer vm.closeOn(&err)
+	vm.cpuid = decodeCPUID(s.CPUID)
+	if err := vm.host.cpuid.covers(vm.cpuid); err != nil {
+		return nil, err
+	}
+	clock := new(tsc)
+	for _, cpu := range s.CPUs {
+		clock.value = max(clock.value, cpu.TSC) // they were read one after another, and none may go back
+	}
+	for id, cpu := range vm.cpus {
+		if err := cpu.do(func(cpu *kvm.VCPU) error {
+			// CPUID decides which of the rest KVM accepts.
+			if err := cpu.SetCPUID(vm.cpuid.forCPU(uint32(id), uint32(len(vm.cpus)))); err != nil {
+				return fmt.Errorf("%w: %w", ErrIncompatibleCPU, err)
+			}
+			if err := setTSCFrequency(cpu, s.TSCKHz, vm.host.scaleTSC); err != nil {
+				return err
+			}
+			return s.CPUs[id].load(cpu, clock)
+		}); err != nil {
+			return nil, fmt.Errorf("restore vCPU %d: %w", id, err)
+		}
+	}
+	// The irqchip delivers its pending interrupts as it loads, so the local APICs must be there.
+	if err := errors.Join(vm.kvm.SetClock(s.Clock), vm.kvm.SetIRQChips(s.IRQChips)); err != nil {
+		return nil, err
+	}
+	if vm.board, err = newBoard(vm, config, &s.Board); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(vm.newGeneration(), vm.kvm.Pulse(acpi.GenerationIRQ)); err != nil {
+		return nil, err
+	}
+	return vm, nil
+}
+
+func decodeCPUID(b []byte) (t cpuid) {
+	const size = 40
+	for ; len(b) >= size; b = b[size:] {
+		t = append(t, kvm.CPUIDEntry{Function: le.Uint32(b), Index: le.Uint32(b[4:]), Flags: le.Uint32(b[8:]),
+			EAX: le.Uint32(b[12:]), EBX: le.Uint32(b[16:]), ECX: le.Uint32(b[20:]), EDX: le.Uint32(b[24:])})
+	}
+	return t
+}
+
+// newGeneration changes the VM generation id. Linux reseeds its random pool when it is told of that.
+func (vm *VM) newGeneration() error {
+	var id [16]byte
+	rand.Read(id[:])
+	return vm.ram.Physical().Write(id[:], acpi.GenerationAddr)
+}

@@ -1,0 +1,290 @@
+//go:build kvm
+
+package vmm
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/bitmap"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/kvm"
+	"github.com/torpor/torpor/memmap"
+)
+
+const page = memmap.PageSize
+
+type guest struct {
+	*VM
+	t    *testing.T
+	line *probe.Line
+}
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func newRAM(t *testing.T, size int64) *memmap.RAM {
+	ram := must(memmap.New(size))
+	t.Cleanup(func() { ram.Close() })
+	return ram
+}
+
+func start(t *testing.T, ram *memmap.RAM, open func(Config) (*VM, error)) *guest {
+	t.Helper()
+	line := probe.NewLine()
+	vm, err := open(Config{RAM: ram, Console: line})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { vm.Close() })
+	vm.Resume()
+	g := &guest{vm, t, line}
+	g.call(probe.Wake())
+	return g
+}
+
+func boot(t *testing.T, size int64, cpus int) *guest {
+	return start(t, newRAM(t, size), func(c Config) (*VM, error) { return Boot(c, BootConfig{CPUs: cpus, Kernel: probe.Kernel()}) })
+}
+
+func (g *guest) try(c probe.Command) (uint64, error) {
+	ctx, cancel := context.WithTimeout(g.ended, 2*time.Minute)
+	defer cancel()
+	return g.line.Call(ctx, g.Type, c)
+}
+
+func (g *guest) call(c probe.Command) uint64 {
+	g.t.Helper()
+	answer, err := g.try(c)
+	if err != nil {
+		g.t.Fatal(err)
+	}
+	return answer
+}
+
+func (g *guest) changes() bitmap.Set {
+	changes := bitmap.NewChanges(g.ram.Size() / page)
+	if err := g.Changes(changes); err != nil {
+		g.t.Fatal(err)
+	}
+	return changes.Written
+}
+
+// save pauses the guest, and returns its state and a copy of its RAM.
+func (g *guest) save() (state, content []byte) {
+	g.Pause()
+	state, content = must(g.State()), make([]byte, g.ram.Size())
+	must(g.ram.ReadAt(content, 0))
+	return state, content
+}
+
+func restorer(state []byte) func(Config) (*VM, error) {
+	return func(c Config) (*VM, error) { return Restore(c, state) }
+}
+
+func patternSum(first, n, seed uint32) uint64 {
+	p := make([]byte, n*page)
+	probe.Pattern(p, first, seed)
+	return probe.Checksum(0, p)
+}
+
+func TestRAMPast4GiBIsReachedAndLogged(t *testing.T) {
+	const first = memmap.LowEnd/page - 2 // across the hole
+	g := boot(t, 5<<30, MaxCPUs)
+	g.changes()
+	g.call(probe.Fill(first, 4, 7))
+	got := make([]byte, 4*page)
+	must(g.ram.ReadAt(got, first*page))
+	if want := patternSum(first, 4, 7); probe.Checksum(0, got) != want || g.call(probe.Sum(first, 4)) != want {
+		t.Error("host and guest do not both see the pattern")
+	}
+	dirty := g.changes()
+	dirty.Remove(0, probe.FirstPage)
+	if dirty.Count() != 4 || !dirty.Has(first) || !dirty.Has(first+3) {
+		t.Errorf("%d pages are dirty, want the 4 that were written", dirty.Count())
+	}
+}
+
+// The guest takes a command one port access at a time, so these saves fall on half-done instructions.
+func TestRestoreInTheMiddleOfPortIO(t *testing.T) {
+	g := boot(t, 8<<20, 2)
+	pages := make([]uint32, 4000)
+	var want []byte
+	for i := range pages {
+		pages[i] = uint32(i % 2048)
+		want = le.AppendUint32(want, pages[i])
+	}
+	if err := g.Type(probe.WorkingSet(pages)); err != nil {
+		t.Fatal(err)
+	}
+	for range 20 {
+		for exits, _ := g.Exits(); exits < 50; exits, _ = g.Exits() {
+			if len(g.board.serial.State().Input) == 0 {
+				break
+			}
+			runtime.Gosched()
+		}
+		state, content := g.save()
+		ram := newRAM(t, 8<<20)
+		must(ram.WriteAt(content, 0))
+		g.Close()
+		g.VM = must(Restore(Config{RAM: ram, Console: g.line}, state))
+		g.Resume()
+	}
+	defer g.Close()
+	g.call(nil)
+	got := make([]byte, len(want))
+	must(g.ram.ReadAt(got, 2<<20))
+	if !bytes.Equal(got, want) {
+		t.Error("the guest lost or repeated a byte of its input")
+	}
+}
+
+func TestPagesThatWereOnlyReadAreNotDirty(t *testing.T) {
+	g := boot(t, 16<<20, 1)
+	g.call(probe.Fill(2048, 512, 3))
+	state, content := g.save()
+	ram := newRAM(t, 16<<20)
+	must(ram.Page(memmap.PagerConfig{Source: bytes.NewReader(content), Extents: []memmap.Extent{{Len: 16 << 20}}, Fail: func(err error) { t.Error(err) }}))
+	g = start(t, ram, restorer(state))
+	if g.call(probe.Sum(2048, 512)) != patternSum(2048, 512, 3) {
+		t.Error("wrong bytes were paged in")
+	}
+	g.call(probe.Fill(2100, 1, 4))
+	dirty := g.changes()
+	if dirty.Remove(0, probe.FirstPage); dirty.Count() != 1 || !dirty.Has(2100) {
+		t.Errorf("%d pages are dirty, want 1", dirty.Count())
+	}
+}
+
+type brokenPast struct {
+	*bytes.Reader
+	limit int64
+}
+
+var errDamaged = errors.New("damaged")
+
+func (b brokenPast) ReadAt(p []byte, off int64) (int, error) {
+	if off >= b.limit {
+		return 0, errDamaged
+	}
+	return b.Reader.ReadAt(p, off)
+}
+
+func TestAPageThatCannotBeLoadedEndsTheGuest(t *testing.T) {
+	state, content := boot(t, 16<<20, 1).save()
+	ram, running := newRAM(t, 16<<20), make(chan *VM, 1)
+	must(ram.Page(memmap.PagerConfig{Source: brokenPast{bytes.NewReader(content), 8 << 20}, Extents: []memmap.Extent{{Len: 16 << 20}},
+		Fail: func(err error) { vm := <-running; vm.Fail(err); running <- vm }}))
+	g := start(t, ram, restorer(state))
+	running <- g.VM
+	if _, err := g.try(probe.Sum(3000, 1)); !errors.Is(err, errDamaged) {
+		t.Errorf("got %v, want the source's error", err)
+	}
+	if err := g.Close(); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestRestoreRefusesWhatItCannotContinue(t *testing.T) {
+	saved, _ := boot(t, 8<<20, 1).save()
+	for name, c := range map[string]struct {
+		edit func(*state)
+		want string
+	}{
+		"newer":     {func(s *state) { s.Version++ }, "version 2"},
+		"other RAM": {func(s *state) { s.RAM *= 2 }, "bytes of RAM"},
+		"no vCPU":   {func(s *state) { s.CPUs = nil }, "1 to 8 vCPUs"},
+		"feature": {func(s *state) {
+			for i, e := range decodeCPUID(s.CPUID) {
+				if e.Function == 1 {
+					s.CPUID[40*i+20] |= 1 << 5
+				}
+			}
+		}, "lacks CPUID 0x1.0 ECX bit 5"},
+		"MSR": {func(s *state) {
+			s.CPUs[0].MSRs = le.AppendUint64(le.AppendUint32(s.CPUs[0].MSRs, msrMTRRDefault), 1<<40)
+		}, "MSR 0x2ff"},
+	} {
+		var s state
+		if err := json.Unmarshal(saved, &s); err != nil {
+			t.Fatal(err)
+		}
+		c.edit(&s)
+		if _, err := Restore(Config{RAM: newRAM(t, 8<<20)}, must(json.Marshal(s))); err == nil || !strings.Contains(err.Error(), c.want) {
+			t.Errorf("%s: got %v, want %q", name, err, c.want)
+		}
+	}
+}
+
+func TestUnlistedMSRsAndOneTSCOffsetSurvive(t *testing.T) {
+	const mtrrBase0, value = 0x200, 0xc0000000
+	g := boot(t, 8<<20, 2)
+	g.Pause()
+	if err := g.cpus[1].do(func(c *kvm.VCPU) error { return setMSRs(c, kvm.MSR{Index: mtrrBase0, Value: value}) }); err != nil {
+		t.Fatal(err)
+	}
+	vm := must(Restore(Config{RAM: g.ram}, must(g.State())))
+	defer vm.Close()
+	var offsets [2]uint64
+	var msrs []kvm.MSR
+	for i, cpu := range vm.cpus {
+		_ = cpu.do(func(c *kvm.VCPU) error {
+			offsets[i], msrs = must(c.TSCOffset()), must(c.MSRs([]uint32{mtrrBase0}))
+			return nil
+		})
+	}
+	if offsets[0] != offsets[1] || msrs[0].Value != value {
+		t.Errorf("TSC offsets %v, MTRR %#x", offsets, msrs[0].Value)
+	}
+}
+
+func TestBaselineHidesNewerFeatures(t *testing.T) {
+	const avx, sse42 = 1 << 28, 1 << 20
+	vm := must(Boot(Config{RAM: newRAM(t, 8<<20)}, BootConfig{CPUs: 1, Kernel: probe.Kernel(), Baseline: "x86-64-v2"}))
+	defer vm.Close()
+	if got := *vm.cpuid.at(word{1, 0, ecx}) & (avx | sse42); got != sse42 {
+		t.Errorf("AVX and SSE4.2 are %#x, want SSE4.2 alone", got)
+	}
+	if err := must(vm.host.cpuid.limit("x86-64-v3")).covers(vm.cpuid); err != nil {
+		t.Errorf("a v3 host refuses a v2 guest: %v", err)
+	}
+	if err := vm.cpuid.covers(vm.host.cpuid); !errors.Is(err, ErrIncompatibleCPU) {
+		t.Errorf("a v2 host takes this host's guest: %v", err)
+	}
+}
+
+func TestCheckHostGivesAVerdict(t *testing.T) {
+	if err := CheckHost(); err != nil && !errors.Is(err, ErrNoLinux) {
+		t.Error(err)
+	} else {
+		t.Log(err)
+	}
+}
+
+func TestNothingLeaks(t *testing.T) {
+	count := func() [2]int {
+		return [2]int{len(must(os.ReadDir("/proc/self/fd"))), bytes.Count(must(os.ReadFile("/proc/self/maps")), []byte("kvm-vcpu"))}
+	}
+	before := count()
+	t.Run("machines", func(t *testing.T) {
+		boot(t, 8<<20, 3)
+		if _, err := Boot(Config{RAM: newRAM(t, 8<<20)}, BootConfig{CPUs: 2, Kernel: probe.Kernel(), Baseline: "z80"}); err == nil {
+			t.Error("an unknown baseline was taken")
+		}
+	})
+	if after := count(); after != before {
+		t.Errorf("descriptors and vCPU mappings went from %v to %v", before, after)
+	}
+}
