@@ -1,0 +1,130 @@
+package rootfs
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+
+	"github.com/torpor/torpor/internal/decompress"
+	"github.com/torpor/torpor/internal/ext4"
+)
+
+// maxMembers bounds the files in an image's archive, which are only its blobs.
+const maxMembers = 100_000
+
+// imageFiles are the files of a saved image. No name reaches outside them.
+type imageFiles interface {
+	opener(name string) opener
+	io.Closer
+}
+
+func openFiles(ctx context.Context, name string) (imageFiles, error) {
+	if root, err := os.OpenRoot(name); err == nil {
+		return folderFiles{root}, nil
+	}
+	f, err := os.Open(name)
+	if err != nil {
+		return nil, err
+	}
+	// Blobs are read in the manifest's order, so a pipe or a compressed archive
+	// has to be copied to where it can seek.
+	head := make([]byte, 16)
+	if _, err := f.ReadAt(head, 0); err != nil || decompress.Detect(head) != decompress.None {
+		defer f.Close()
+		if f, err = spool(ctx, f); err != nil {
+			return nil, err
+		}
+	}
+	files := &archiveFiles{f, map[string]member{}}
+	if err := files.scan(); err != nil {
+		return nil, errors.Join(fmt.Errorf("not a whole tar archive: %w", err), f.Close())
+	}
+	return files, nil
+}
+
+// spool decompresses r into a file with no name.
+func spool(ctx context.Context, r io.Reader) (*os.File, error) {
+	plain, err := decompress.NewReader(r)
+	if err != nil {
+		return nil, err
+	}
+	defer plain.Close()
+	f, err := os.CreateTemp("", "torpor-image-")
+	if err != nil {
+		return nil, err
+	}
+	os.Remove(f.Name())
+	switch _, err = io.CopyN(f, contextReader{ctx, plain}, ext4.MaxSize); err {
+	case nil:
+		err = ext4.ErrTooLarge
+	case io.EOF:
+		_, err = f.Seek(0, io.SeekStart)
+	}
+	if err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+type folderFiles struct{ *os.Root }
+
+func (f folderFiles) opener(name string) opener {
+	return func() (io.ReadCloser, error) { return f.Open(name) }
+}
+
+type archiveFiles struct {
+	*os.File
+	members map[string]member
+}
+
+// A member is a stretch of the archive, or a link to another member.
+type member struct {
+	offset, size int64
+	link         string
+}
+
+func (a *archiveFiles) scan() error {
+	archive := tar.NewReader(a.File)
+	for range maxMembers {
+		h, err := archive.Next()
+		if err == io.EOF {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if len(h.Name) > maxPath || len(h.Linkname) > maxPath {
+			return fmt.Errorf("a path is longer than the limit of %d bytes", maxPath)
+		}
+		m := member{size: h.Size}
+		if m.offset, err = a.Seek(0, io.SeekCurrent); err != nil {
+			return err
+		}
+		switch h.Typeflag {
+		case tar.TypeSymlink: // how "docker save" repeats a layer
+			m.link = path.Join("/", path.Dir(h.Name), h.Linkname)
+		case tar.TypeLink:
+			m.link = path.Join("/", h.Linkname)
+		}
+		a.members[path.Join("/", h.Name)] = m
+	}
+	return fmt.Errorf("more than the limit of %d files; a plain root filesystem is given with --rootfs", maxMembers)
+}
+
+func (a *archiveFiles) opener(name string) opener {
+	return func() (io.ReadCloser, error) {
+		m, ok := a.members[path.Join("/", name)]
+		if m.link != "" {
+			m, ok = a.members[m.link]
+		}
+		if !ok {
+			return nil, fmt.Errorf("%s: %w", name, fs.ErrNotExist)
+		}
+		return io.NopCloser(io.NewSectionReader(a.File, m.offset, m.size)), nil
+	}
+}
