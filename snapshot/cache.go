@@ -165,14 +165,14 @@ func (s *Store) buildCached(ctx context.Context, e cacheEntry) (*os.File, error)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.install(d, f, path); err != nil {
+	if err := s.installCached(d, f, path); err != nil {
 		f.Close()
 		return nil, err
 	}
 	return f, nil
 }
 
-func (s *Store) install(d *draft, f *os.File, path string) error {
+func (s *Store) installCached(d *draft, f *os.File, path string) error {
 	if err := d.rename(path); err != nil {
 		return err
 	}

@@ -92,6 +92,11 @@ func (s *Store) exists(id ID) bool {
 	})
 }
 
+func (s *Store) isListed(id ID) bool {
+	_, err := os.Lstat(s.manifestPath(id, false))
+	return err == nil
+}
+
 // catalog returns every snapshot's id, and whether it is listed.
 func (s *Store) catalog() (map[ID]bool, error) {
 	names, err := s.names(manifestDir)

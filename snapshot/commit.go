@@ -167,6 +167,11 @@ func (w *Writer) publish(r record) error {
 			return err
 		}
 	}
+	if w.parent != nil {
+		if err := s.saveOrigin(r, w.parent.origin); err != nil {
+			return err
+		}
+	}
 	if err := w.ctx.Err(); err != nil {
 		return err
 	}

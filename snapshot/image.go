@@ -2,9 +2,11 @@ package snapshot
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/torpor/torpor/internal/frames"
 )
@@ -31,11 +33,13 @@ type Image struct {
 	ID     ID
 	State  []byte
 	Layout Layout
-	// Manifest and Packs are all that another process needs to read it.
+	// Manifest and Packs are all that another process needs to read it. A pack
+	// is a file, or a pack socket if it is on a remote.
 	Manifest []byte
 	Packs    []*os.File
 
 	reader *frames.Reader
+	origin origin
 }
 
 // Load opens a snapshot, at a cost that depends on neither its size nor its
@@ -46,24 +50,48 @@ func (s *Store) Load(id ID) (*Image, error) {
 		return nil, err
 	}
 	img := &Image{
-		ID: id, State: r.State, Manifest: r.raw,
+		ID: id, State: r.State, Manifest: r.raw, Packs: make([]*os.File, len(r.Packs)),
 		Layout: Layout{publicID(r.Base), r.BaseExtents, r.OwnExtents},
 	}
-	sources := make([]io.ReaderAt, len(r.Packs))
-	for i, pack := range r.Packs {
-		f, err := s.openPack(pack)
-		if err != nil {
-			img.Close()
-			return nil, named(id, err)
-		}
-		img.Packs, sources[i] = append(img.Packs, f), f
-	}
-	if img.reader, err = r.Reader(sources); err != nil {
+	if err := s.openPacks(img, r); err != nil {
 		img.Close()
-		return nil, err
+		return nil, named(id, err)
 	}
 	return img, nil
 }
+
+func (s *Store) openPacks(img *Image, r record) (err error) {
+	if img.origin, err = s.origin(r); err != nil {
+		return err
+	}
+	sources := make([]io.ReaderAt, len(r.Packs))
+	if img.Remote() {
+		if s.Fetch == nil {
+			return errors.New("part of it is only on a remote: pull it first")
+		}
+		sockets, err := s.Fetch(img.origin.Remote, img.origin.Packs)
+		if err != nil {
+			return fmt.Errorf("part of it is only on a remote: %w", err)
+		}
+		for i, pack := range img.origin.Packs {
+			at := slices.IndexFunc(r.Packs, func(id frames.ID) bool { return publicID(id) == pack })
+			img.Packs[at], sources[at] = sockets[i], frames.Source(sockets[i])
+		}
+	}
+	for i, pack := range r.Packs {
+		if img.Packs[i] == nil {
+			if img.Packs[i], err = s.openPack(pack); err != nil {
+				return err
+			}
+			sources[i] = img.Packs[i]
+		}
+	}
+	img.reader, err = r.Reader(sources)
+	return err
+}
+
+// Remote reports whether reading the image may wait for a remote.
+func (img *Image) Remote() bool { return len(img.origin.Packs) > 0 }
 
 func (s *Store) packPath(id frames.ID) string { return s.path(packDir, id.String()) }
 
@@ -82,7 +110,9 @@ func (img *Image) Reader() *frames.Reader { return img.reader }
 func (img *Image) Close() error {
 	var errs []error
 	for _, f := range img.Packs {
-		errs = append(errs, f.Close())
+		if f != nil {
+			errs = append(errs, f.Close())
+		}
 	}
 	img.Packs = nil
 	return errors.Join(errs...)

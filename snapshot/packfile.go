@@ -1,6 +1,8 @@
 package snapshot
 
 import (
+	"fmt"
+
 	"github.com/torpor/torpor/internal/frames"
 )
 
@@ -23,14 +25,12 @@ func (s *Store) newPackFile(id frames.ID) (*packFile, error) {
 	return &packFile{draft: d, id: id, index: frames.Index{frames.PackHeaderSize}}, nil
 }
 
-func (p *packFile) end() int64 { return p.index[p.index.Len()] }
-
 // add appends the frame with that ordinal. Those that it skips are absent.
 func (p *packFile) add(ordinal uint32, f frames.Frame) error {
-	for p.index.Len() < ordinal {
-		p.index = append(p.index, p.end())
+	if ordinal >= frames.MaxFrames {
+		return fmt.Errorf("more than %d frames in one commit", frames.MaxFrames)
 	}
-	p.index = append(p.index, p.end()+int64(len(f)))
+	p.index = p.index.Append(ordinal, int64(len(f)))
 	if p.pending = append(p.pending, f...); len(p.pending) < writeBatch {
 		return nil
 	}
@@ -38,7 +38,7 @@ func (p *packFile) add(ordinal uint32, f frames.Frame) error {
 }
 
 func (p *packFile) flush() error {
-	_, err := p.WriteAt(p.pending, p.end()-int64(len(p.pending)))
+	_, err := p.WriteAt(p.pending, p.index.End()-int64(len(p.pending)))
 	p.pending = p.pending[:0]
 	return err
 }
@@ -46,7 +46,7 @@ func (p *packFile) flush() error {
 // frame reads a frame that was added back into buf.
 func (p *packFile) frame(ordinal uint32, buf *frames.Buffer) (frames.Frame, error) {
 	off, f := p.index[ordinal], frames.Frame(buf[:p.index.Size(ordinal)])
-	if written := p.end() - int64(len(p.pending)); off >= written {
+	if written := p.index.End() - int64(len(p.pending)); off >= written {
 		copy(f, p.pending[off-written:])
 		return f, nil
 	}
@@ -58,7 +58,7 @@ func (p *packFile) frame(ordinal uint32, buf *frames.Buffer) (frames.Frame, erro
 
 // finish completes the pack, and returns its size.
 func (p *packFile) finish() (int64, error) {
-	off := p.end() - int64(len(p.pending))
+	off := p.index.End() - int64(len(p.pending))
 	tail := append(p.pending, p.index.Encode()...)
 	p.pending = nil
 	if _, err := p.WriteAt(tail, off); err != nil {

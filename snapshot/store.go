@@ -48,6 +48,9 @@ type Store struct {
 	// CacheLimit bounds the bytes of uncompressed RAM kept for BaseFile and
 	// OwnFile, apart from the file made last. Set it before use.
 	CacheLimit int64
+	// Fetch, if set, lets the store open the snapshots that Link made. Given
+	// their origin, it returns a pack socket for each of the packs named.
+	Fetch func(origin []byte, packs []ID) ([]*os.File, error)
 
 	dir      string
 	disk     disk

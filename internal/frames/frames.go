@@ -22,6 +22,8 @@ const (
 	FramePages = 16
 	// MaxPacks is the most packs that one snapshot needs.
 	MaxPacks = 48
+	// MaxFrames bounds a pack, to 2 TiB of pages.
+	MaxFrames = 1 << 25
 	// MaxSpaceSize keeps page numbers within 32 bits.
 	MaxSpaceSize = PageSize << 32
 

@@ -178,7 +178,7 @@ func (m *Manifest) parseSection(tag uint64, c *cursor) {
 	case tagSpace:
 		s := Map{Name: string(c.blob()), Size: int64(c.uvarint(MaxSpaceSize))}
 		s.Root.Pack = uint8(c.uvarint(uint64(len(m.Packs))))
-		s.Root.Frame = uint32(c.uvarint(math.MaxUint32))
+		s.Root.Frame = uint32(c.uvarint(MaxFrames - 1))
 		s.Refs = make([]int64, len(m.Packs))
 		for i := range s.Refs {
 			s.Refs[i] = int64(c.uvarint(MaxSpaceSize))

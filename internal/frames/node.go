@@ -101,7 +101,7 @@ func parseNode(b []byte, level int, packs []ID) (*Node, error) {
 	for present := binary.LittleEndian.Uint64(word[:]); present != 0; present &= present - 1 {
 		p := c.uvarint(Fanout - 1)
 		last[p] += c.varint()
-		if p >= used || last[p] < 0 || last[p]/FramePages > math.MaxUint32 {
+		if p >= used || last[p] < 0 || last[p]/FramePages >= MaxFrames {
 			c.fail()
 		}
 		r := Ref{Pack: table[p], Frame: uint32(last[p] / FramePages), Slot: uint8(last[p] % FramePages)}

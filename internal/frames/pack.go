@@ -29,6 +29,17 @@ type Index []int64
 // Len returns the number of frames, dropped ones included.
 func (x Index) Len() uint32 { return uint32(len(x) - 1) }
 
+// End returns the offset just past the last frame.
+func (x Index) End() int64 { return x[x.Len()] }
+
+// Append adds a frame after all others. The ordinals that it skips are absent.
+func (x Index) Append(ordinal uint32, size int64) Index {
+	for x.Len() < ordinal {
+		x = append(x, x.End())
+	}
+	return append(x, x.End()+size)
+}
+
 // Size returns the stored size of a frame, or 0 if the pack lacks it.
 func (x Index) Size(ordinal uint32) int64 {
 	if ordinal >= x.Len() {
@@ -41,7 +52,7 @@ func (x Index) Size(ordinal uint32) int64 {
 func (x Index) Header(id ID) []byte {
 	b := AppendPreamble(make([]byte, 0, PackHeaderSize), packMagic)
 	b = append(binary.LittleEndian.AppendUint32(b, x.Len()), id[:]...)
-	b = binary.LittleEndian.AppendUint64(b, uint64(x[x.Len()]))
+	b = binary.LittleEndian.AppendUint64(b, uint64(x.End()))
 	return binary.LittleEndian.AppendUint64(b, xxhash.Sum64(b))
 }
 
@@ -99,7 +110,7 @@ func (p *Pack) readHeader() (*packHeader, error) {
 		return nil, Damaged("pack %s: header checksum mismatch", p.ID)
 	case ID(b[16:32]) != p.ID:
 		return nil, Damaged("pack %s holds pack %s", p.ID, ID(b[16:32]))
-	case h.indexAt < PackHeaderSize || h.indexAt > maxPackSize:
+	case h.indexAt < PackHeaderSize || h.indexAt > maxPackSize || h.frames > MaxFrames:
 		return nil, Damaged("pack %s: malformed header", p.ID)
 	}
 	p.header.Store(h)
@@ -113,7 +124,7 @@ func (p *Pack) Index() (Index, error) {
 		return nil, err
 	}
 	x, err := p.offsets(0, int64(h.frames))
-	if err == nil && (x[0] != PackHeaderSize || x[x.Len()] != h.indexAt) {
+	if err == nil && (x[0] != PackHeaderSize || x.End() != h.indexAt) {
 		return nil, Damaged("pack %s: malformed index", p.ID)
 	}
 	return x, err

@@ -1,0 +1,189 @@
+package frames
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A pack socket stands in for the file of a pack that is on a remote. It is one
+// end of a SOCK_SEQPACKET pair. Each request is one message, which carries the
+// pipe for its reply, so any number of goroutines and processes can share it.
+//
+//	request: version (1), offset (8), length (4), and the write end of a pipe
+//	reply:   status (1), then the bytes read or the text of an error
+const (
+	socketVersion = 1
+	requestSize   = 13
+	maxRequest    = 8 << 20
+	maxErrorText  = 4096
+	maxServing    = 32 // requests at once, on one socket
+
+	// replyTimeout is far beyond the server's own retries. It is there so
+	// that a server which is stuck cannot hang a guest for good.
+	replyTimeout = 5 * time.Minute
+)
+
+const (
+	statusOK = iota
+	statusFailed
+	statusDamaged
+)
+
+// Source returns the reader of a pack that was handed over as f, which is a
+// file or a pack socket.
+func Source(f *os.File) io.ReaderAt {
+	if info, err := f.Stat(); err == nil && info.Mode()&fs.ModeSocket != 0 {
+		return packSocket{f}
+	}
+	return f
+}
+
+type packSocket struct{ f *os.File }
+
+func (s packSocket) ReadAt(p []byte, off int64) (n int, err error) {
+	for n < len(p) {
+		part := p[n:min(len(p), n+maxRequest)]
+		if err := s.request(part, off+int64(n)); err != nil {
+			return n, err
+		}
+		n += len(part)
+	}
+	return n, nil
+}
+
+func (s packSocket) request(p []byte, off int64) error {
+	reply, w, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer reply.Close()
+	msg := binary.LittleEndian.AppendUint64([]byte{socketVersion}, uint64(off))
+	err = s.send(binary.LittleEndian.AppendUint32(msg, uint32(len(p))), w)
+	w.Close()
+	if err != nil {
+		return serverLost(err)
+	}
+	if err := reply.SetReadDeadline(time.Now().Add(replyTimeout)); err != nil {
+		return err
+	}
+	var status [1]byte
+	if _, err := io.ReadFull(reply, status[:]); err != nil {
+		return serverLost(err)
+	}
+	if status[0] != statusOK {
+		text, _ := io.ReadAll(io.LimitReader(reply, maxErrorText))
+		return &serverError{string(text), status[0] == statusDamaged}
+	}
+	if _, err := io.ReadFull(reply, p); err != nil {
+		return serverLost(err)
+	}
+	return nil
+}
+
+func (s packSocket) send(msg []byte, pipe *os.File) (err error) {
+	conn, err := s.f.SyscallConn()
+	if err != nil {
+		return err
+	}
+	rights := unix.UnixRights(int(pipe.Fd()))
+	return errors.Join(conn.Write(func(fd uintptr) bool {
+		for err = unix.EINTR; err == unix.EINTR; {
+			err = unix.Sendmsg(int(fd), msg, rights, nil, unix.MSG_NOSIGNAL)
+		}
+		return err != unix.EAGAIN
+	}), err)
+}
+
+// serverLost does not wrap err, since an EOF here is no short pack.
+func serverLost(err error) error {
+	return fmt.Errorf("lost the process that fetches it from the remote: %v", err)
+}
+
+type serverError struct {
+	text    string
+	damaged bool
+}
+
+func (e *serverError) Error() string        { return e.text }
+func (e *serverError) Is(target error) bool { return e.damaged && target == ErrDamaged }
+
+// SocketPair returns the two ends of a new pack socket.
+func SocketPair() (client, server *os.File, err error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	// The server may have thousands, and waits for them in the poller.
+	if err := unix.SetNonblock(fds[1], true); err != nil {
+		return nil, nil, errors.Join(err, unix.Close(fds[0]), unix.Close(fds[1]))
+	}
+	return os.NewFile(uintptr(fds[0]), "pack socket"), os.NewFile(uintptr(fds[1]), "pack socket"), nil
+}
+
+// Serve answers the requests on the server's end of a pack socket from src. It
+// returns when every client is gone, one misbehaves, or server is closed. The
+// client may be a VM process that its guest has taken over.
+func Serve(server *os.File, src io.ReaderAt) {
+	slots := make(chan struct{}, maxServing)
+	for {
+		off, n, reply, ok := receive(server)
+		if !ok {
+			return
+		}
+		slots <- struct{}{}
+		go func() {
+			defer func() { <-slots }()
+			answer(reply, src, off, n)
+		}()
+	}
+}
+
+func receive(server *os.File) (off int64, length uint32, reply *os.File, ok bool) {
+	conn, err := server.SyscallConn()
+	if err != nil {
+		return 0, 0, nil, false
+	}
+	msg, oob := make([]byte, requestSize), make([]byte, unix.CmsgSpace(4))
+	var n, oobn int
+	if conn.Read(func(fd uintptr) bool {
+		n, oobn, _, _, err = unix.Recvmsg(int(fd), msg, oob, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
+		return err != unix.EAGAIN
+	}) != nil || err != nil {
+		return 0, 0, nil, false
+	}
+	var fds []int
+	if controls, _ := unix.ParseSocketControlMessage(oob[:oobn]); len(controls) > 0 {
+		fds, _ = unix.ParseUnixRights(&controls[0])
+	}
+	off, length = int64(binary.LittleEndian.Uint64(msg[1:])), binary.LittleEndian.Uint32(msg[9:])
+	if len(fds) != 1 || n != requestSize || msg[0] != socketVersion || off < 0 || length > maxRequest ||
+		unix.SetNonblock(fds[0], true) != nil {
+		for _, fd := range fds {
+			unix.Close(fd)
+		}
+		return 0, 0, nil, false
+	}
+	return off, length, os.NewFile(uintptr(fds[0]), "pack reply"), true
+}
+
+func answer(reply *os.File, src io.ReaderAt, off int64, length uint32) {
+	defer reply.Close()
+	b := make([]byte, 1+length)
+	if n, err := src.ReadAt(b[1:], off); n < int(length) {
+		if b[0] = statusFailed; errors.Is(err, ErrDamaged) {
+			b[0] = statusDamaged
+		}
+		b = append(b[:1], err.Error()...)
+	}
+	// A client that does not take its reply harms only itself.
+	if reply.SetWriteDeadline(time.Now().Add(time.Minute)) == nil {
+		reply.Write(b)
+	}
+}

@@ -1,0 +1,93 @@
+package snapshot
+
+import (
+	"context"
+
+	"github.com/torpor/torpor/internal/frames"
+)
+
+// An owner is nobody, several snapshots, or the number of the only one.
+type owner int32
+
+const (
+	nobody  owner = 0
+	several owner = -1
+)
+
+// A census finds who uses each frame. It reads a shared node at most twice, so
+// its cost follows the size of the store, not the number of snapshots.
+type census struct {
+	store  *Store
+	owners map[frames.ID][]owner // by pack and ordinal
+	// whole holds the packs whose frames cannot be told apart, because a map
+	// that leads into them is damaged or on a remote.
+	whole map[frames.ID]bool
+}
+
+func newCensus(s *Store) *census {
+	return &census{s, make(map[frames.ID][]owner), make(map[frames.ID]bool)}
+}
+
+func (c *census) owner(pack frames.ID, ordinal uint32) owner {
+	if c.whole[pack] {
+		return several
+	}
+	if owners := c.owners[pack]; int(ordinal) < len(owners) {
+		return owners[ordinal]
+	}
+	return nobody
+}
+
+func (c *census) inUse(pack frames.ID) bool { return c.whole[pack] || len(c.owners[pack]) > 0 }
+
+// claim reports whether it changed the frame's owner.
+func (c *census) claim(pack frames.ID, ordinal uint32, who owner) bool {
+	owners := c.owners[pack]
+	if short := int(ordinal) + 1 - len(owners); short > 0 {
+		owners = append(owners, make([]owner, short)...)
+		c.owners[pack] = owners
+	}
+	switch owners[ordinal] {
+	case who, several:
+		return false
+	case nobody:
+		owners[ordinal] = who
+	default:
+		owners[ordinal] = several
+	}
+	return true
+}
+
+// count claims the frames of r for who, which is greater than 0.
+func (c *census) count(ctx context.Context, r record, who owner) error {
+	if !c.store.isWhole(r) || c.walk(ctx, r, who) != nil {
+		for _, pack := range r.Packs {
+			c.whole[pack] = true
+		}
+	}
+	return ctx.Err()
+}
+
+func (c *census) walk(ctx context.Context, r record, who owner) error {
+	img, err := c.store.Load(r.id())
+	if err != nil {
+		return err
+	}
+	defer img.Close()
+	visitor := frames.Visitor{
+		Node: func(ref frames.Ref) (bool, error) {
+			return c.claim(r.Packs[ref.Pack-1], ref.Frame, who), ctx.Err()
+		},
+		Page: func(_ int64, ref frames.Ref) error {
+			c.claim(r.Packs[ref.Pack-1], ref.Frame, who)
+			return nil
+		},
+	}
+	for _, m := range r.Spaces {
+		space, _ := img.reader.Space(m.Name)
+		if err := space.Walk(0, frames.Pages(m.Size), visitor); err != nil {
+			return err
+		}
+	}
+	return nil
+}

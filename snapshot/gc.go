@@ -1,0 +1,251 @@
+package snapshot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/frames"
+)
+
+// A pack is rewritten once one part in repackShare of it is dead.
+const repackShare = 16
+
+// GCOptions says what a gc keeps.
+//
+// It keeps the snapshots that are listed, tagged, or named by Keep. If KeepLast
+// or MaxAge is set, being listed is enough only for the snapshots that one of
+// the two keeps.
+type GCOptions struct {
+	// Keep returns further snapshots to keep. It is called while no Writer
+	// and no Hold exists, so it must not wait for anything that needs one.
+	Keep func() ([]ID, error)
+	// KeepLast keeps each sandbox's newest listed snapshots.
+	KeepLast int
+	// MaxAge keeps the listed snapshots that are younger.
+	MaxAge time.Duration
+	// DropCaches also drops the cache files of the snapshots that stay.
+	DropCaches bool
+	// DryRun changes nothing, and reports what would be done.
+	DryRun bool
+}
+
+// A GCReport says what a gc did.
+type GCReport struct {
+	Removed        []ID  `json:"removed"`
+	PacksRemoved   int   `json:"packs_removed"`
+	PacksRewritten int   `json:"packs_rewritten"`
+	FreedBytes     int64 `json:"freed_bytes"`
+}
+
+// GC deletes what no snapshot that stays needs. It waits for every Writer and
+// Hold to end, and new ones wait for it. Open images are not affected.
+func (s *Store) GC(ctx context.Context, opts GCOptions) (GCReport, error) {
+	if opts.KeepLast < 0 || opts.MaxAge < 0 {
+		return GCReport{}, errors.New("gc: the count and the age to keep cannot be negative")
+	}
+	release, err := s.lock(ctx, unix.LOCK_EX)
+	if err != nil {
+		return GCReport{}, err
+	}
+	defer release()
+	g := &collector{Store: s, opts: opts, census: newCensus(s), bases: make(map[ID]bool), report: GCReport{Removed: []ID{}}}
+	for _, step := range []func(context.Context) error{g.chooseRoots, g.mark, g.sweepManifests, g.sweepFiles, g.sweepPacks} {
+		if err := step(ctx); err != nil {
+			return g.report, fmt.Errorf("gc: %w", err)
+		}
+	}
+	return g.report, nil
+}
+
+type collector struct {
+	*Store
+	opts   GCOptions
+	listed map[ID]bool // of every snapshot
+	live   map[ID]bool
+	bases  map[ID]bool // of the live ones
+	census *census
+	report GCReport
+}
+
+func (g *collector) chooseRoots(context.Context) (err error) {
+	if g.listed, err = g.catalog(); err != nil {
+		return err
+	}
+	g.live = maps.Clone(g.listed)
+	if g.opts.KeepLast > 0 || g.opts.MaxAge > 0 {
+		infos, err := g.List()
+		if err != nil {
+			return err
+		}
+		newer := make(map[string]int)
+		for _, info := range slices.Backward(infos) {
+			g.live[info.ID] = newer[info.Sandbox] < g.opts.KeepLast || g.opts.MaxAge > 0 && time.Since(info.Created) < g.opts.MaxAge
+			newer[info.Sandbox]++
+		}
+	}
+	tags, err := g.tags()
+	if err != nil {
+		return err
+	}
+	keep := slices.Collect(maps.Keys(tags))
+	if g.opts.Keep != nil {
+		more, err := g.opts.Keep()
+		if err != nil {
+			return err
+		}
+		keep = append(keep, more...)
+	}
+	for _, id := range keep {
+		_, g.live[id] = g.listed[id]
+	}
+	return nil
+}
+
+func (g *collector) mark(ctx context.Context) error {
+	for id, live := range g.live {
+		if !live {
+			continue
+		}
+		r, err := g.record(id)
+		if err != nil {
+			return fmt.Errorf("nothing was deleted, as what it needs is unknown: %w", err)
+		}
+		g.bases[publicID(r.Base)] = true
+		if err := g.census.count(ctx, r, 1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (g *collector) remove(path string) error {
+	size := allocated(path)
+	if !g.opts.DryRun {
+		if err := ignoreMissing(g.disk.Remove(path)); err != nil {
+			return err
+		}
+	}
+	g.report.FreedBytes += size
+	return nil
+}
+
+// sweepManifests ends with a sync: a manifest must be gone for good before the
+// frames that it names go. That is so even if an earlier gc removed it.
+func (g *collector) sweepManifests(context.Context) error {
+	for _, id := range slices.Sorted(maps.Keys(g.listed)) {
+		if g.live[id] {
+			continue
+		}
+		if err := errors.Join(g.remove(g.manifestPath(id, true)), g.remove(g.manifestPath(id, false))); err != nil {
+			return err
+		}
+		g.report.Removed = append(g.report.Removed, id)
+	}
+	if g.opts.DryRun {
+		return nil
+	}
+	return g.disk.SyncDir(g.path(manifestDir))
+}
+
+// sweepFiles removes what lies beside the snapshots that are gone.
+func (g *collector) sweepFiles(context.Context) error {
+	ofLiveSnapshot := func(name string) bool { return g.live[ID(name)] }
+	for _, folder := range []struct {
+		dir  string
+		keep func(name string) bool
+	}{
+		{tmpDir, func(string) bool { return false }},
+		{workingSetDir, ofLiveSnapshot},
+		{originDir, ofLiveSnapshot},
+		{tagDir, func(tag string) bool { _, err := g.readTag(tag); return !errors.Is(err, ErrDamaged) }},
+		{cacheDir, g.keepsCached},
+	} {
+		names, err := g.names(folder.dir)
+		if err != nil {
+			return err
+		}
+		for _, name := range slices.DeleteFunc(names, folder.keep) {
+			if err := g.remove(g.path(folder.dir, name)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (g *collector) keepsCached(name string) bool {
+	name = strings.TrimSuffix(name, stampSuffix)
+	if id, ok := strings.CutSuffix(name, baseSuffix); ok {
+		return !g.opts.DropCaches && g.bases[ID(id)]
+	}
+	id, ok := strings.CutSuffix(name, ownSuffix)
+	return ok && !g.opts.DropCaches && g.live[ID(id)]
+}
+
+// sweepPacks removes before it rewrites, which makes room on a full disk.
+func (g *collector) sweepPacks(ctx context.Context) error {
+	packs, err := g.packIDs()
+	if err != nil {
+		return err
+	}
+	for _, id := range packs {
+		if !g.census.inUse(id) {
+			if err := g.remove(g.packPath(id)); err != nil {
+				return err
+			}
+			g.report.PacksRemoved++
+		}
+	}
+	for _, id := range packs {
+		if !g.census.inUse(id) || g.census.whole[id] {
+			continue
+		}
+		// A damaged pack stays as it is, for Verify to report.
+		if err := g.repack(ctx, id); err != nil && !errors.Is(err, ErrDamaged) {
+			return err
+		}
+	}
+	return nil
+}
+
+func (g *collector) repack(ctx context.Context, id frames.ID) error {
+	p, err := g.openLocal(id)
+	if err != nil {
+		return err
+	}
+	defer p.close()
+	var dead int64
+	live := slices.DeleteFunc(p.ordinals(), func(ordinal uint32) bool {
+		unused := g.census.owner(id, ordinal) == nobody
+		if unused {
+			dead += p.index.Size(ordinal)
+		}
+		return unused
+	})
+	if dead*repackShare < p.index.End() {
+		return nil
+	}
+	if !g.opts.DryRun {
+		out, err := g.newPackFile(id)
+		if err != nil {
+			return err
+		}
+		defer out.close()
+		if err := p.Copy(ctx, p.index, live, out.add); err != nil {
+			return err
+		}
+		if err := g.replacePack(out); err != nil {
+			return err
+		}
+	}
+	g.report.PacksRewritten++
+	g.report.FreedBytes += dead
+	return nil
+}

@@ -1,0 +1,236 @@
+package snapshot
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/frames"
+)
+
+// A VerifyReport says what Verify read, and what it found wrong.
+type VerifyReport struct {
+	Snapshots int `json:"snapshots"`
+	// Remote counts those of Snapshots that are partly on a remote. Only
+	// their manifests and local packs were checked.
+	Remote     int       `json:"remote"`
+	Packs      int       `json:"packs"`
+	Bytes      int64     `json:"bytes"`
+	CacheFiles int       `json:"cache_files"`
+	Problems   []Problem `json:"problems"`
+}
+
+// A Problem is one finding of Verify.
+type Problem struct {
+	Snapshot ID     `json:"snapshot,omitempty"` // empty if it harms none
+	Message  string `json:"message"`            // names the snapshot and the cause
+}
+
+// Verify checks every manifest, map, frame, tag and cache file. The error is
+// not nil if there is a problem, and then joins them all. A cache file that is
+// found wrong is dropped.
+func (s *Store) Verify(ctx context.Context) (VerifyReport, error) {
+	v := &verifier{Store: s, packs: make(map[frames.ID]*packHealth), caches: make(map[string]bool)}
+	v.report.Problems = []Problem{}
+	release, err := s.Hold(ctx)
+	if err != nil {
+		return v.report, err
+	}
+	defer release()
+	catalog, err := s.catalog()
+	if err != nil {
+		return v.report, err
+	}
+	for _, id := range slices.Sorted(maps.Keys(catalog)) {
+		v.report.Snapshots++
+		err := v.checkSnapshot(ctx, id)
+		if ctx.Err() != nil {
+			return v.report, ctx.Err()
+		}
+		v.note(id, err)
+	}
+	// Packs that no manifest names are left out: a commit may be writing one.
+	for _, p := range v.packs {
+		if !p.blamed {
+			v.note("", p.firstDamage())
+		}
+	}
+	tags, err := s.names(tagDir)
+	for _, tag := range tags {
+		if _, err := s.readTag(tag); !errors.Is(err, ErrNotFound) {
+			v.note("", err)
+		}
+	}
+	return v.report, errors.Join(append(v.errs, err)...)
+}
+
+type verifier struct {
+	*Store
+	packs  map[frames.ID]*packHealth
+	caches map[string]bool // checked already
+	report VerifyReport
+	errs   []error
+}
+
+func (v *verifier) note(id ID, err error) {
+	if err != nil {
+		v.errs = append(v.errs, err)
+		v.report.Problems = append(v.report.Problems, Problem{id, err.Error()})
+	}
+}
+
+type packHealth struct {
+	err     error // if the pack cannot be read as a whole
+	present frames.Set
+	damaged map[uint32]error
+	blamed  bool // a snapshot's problem tells of it
+}
+
+func (h *packHealth) firstDamage() error {
+	if h.err != nil || len(h.damaged) == 0 {
+		return h.err
+	}
+	return h.damaged[slices.Min(slices.Collect(maps.Keys(h.damaged)))]
+}
+
+// health reads a pack through, once.
+func (v *verifier) health(ctx context.Context, id frames.ID) *packHealth {
+	if h := v.packs[id]; h != nil {
+		return h
+	}
+	h := &packHealth{damaged: make(map[uint32]error)}
+	v.packs[id] = h
+	p, err := v.openLocal(id)
+	if h.err = err; err != nil {
+		return h
+	}
+	defer p.close()
+	v.report.Packs++
+	v.report.Bytes += p.index.End()
+	h.present = p.index.Present()
+	buf := new(frames.Buffer)
+	h.err = p.Scan(ctx, p.index, p.ordinals(), func(ordinal uint32, f frames.Frame, damage error) error {
+		if damage == nil && !f.IsNode() {
+			_, damage = f.Decode(buf)
+		}
+		if damage != nil {
+			h.damaged[ordinal] = damage
+		}
+		return nil
+	})
+	return h
+}
+
+func (v *verifier) checkSnapshot(ctx context.Context, id ID) error {
+	r, err := v.record(id)
+	if err != nil {
+		return err
+	}
+	o, err := v.origin(r)
+	if err != nil {
+		return named(id, err)
+	}
+	for _, pack := range r.Packs {
+		if o.has(pack) {
+			continue
+		}
+		if h := v.health(ctx, pack); h.err != nil {
+			h.blamed = true
+			return named(id, h.err)
+		}
+	}
+	if len(o.Packs) > 0 {
+		v.report.Remote++
+		return nil
+	}
+
+	img, err := v.Load(id)
+	if err != nil {
+		return err
+	}
+	defer img.Close()
+	needs, err := img.reader.Needs(ctx)
+	if err != nil {
+		return err
+	}
+	for i, pack := range img.reader.Packs() {
+		h := v.packs[pack.ID]
+		for ordinal := range needs[i].Frames.All() {
+			if err := h.damaged[ordinal]; err != nil {
+				h.blamed = true
+				return named(id, err)
+			}
+			if !h.present.Has(ordinal) {
+				return named(id, pack.Missing(ordinal))
+			}
+		}
+	}
+	for _, entry := range []func(*Image) (cacheEntry, bool){baseEntry, ownEntry} {
+		if e, ok := entry(img); ok && !v.caches[e.name] {
+			v.caches[e.name] = true
+			v.note(id, named(id, v.checkCached(ctx, e)))
+		}
+	}
+	return nil
+}
+
+func (v *verifier) checkCached(ctx context.Context, e cacheEntry) error {
+	f := v.openCached(e.name)
+	if f == nil {
+		return nil
+	}
+	defer f.Close()
+	v.report.CacheFiles++
+	var checked int64
+	var got []byte
+	err := e.runs(ctx, func(want []byte, off int64) error {
+		if err := checkZeros(f, checked, off); err != nil {
+			return err
+		}
+		checked = off + int64(len(want))
+		got = slices.Grow(got[:0], len(want))[:len(want)]
+		return checkBytes(f, got, want, off)
+	})
+	if err == nil {
+		err = checkZeros(f, checked, frames.Pages(e.space.Size())*PageSize)
+	}
+	if err == nil || ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return errors.Join(fmt.Errorf("dropped the cache file %s: %w", e.name, err), v.dropCached(e.name))
+}
+
+func checkBytes(f *os.File, buf, want []byte, off int64) error {
+	if _, err := f.ReadAt(buf, off); err != nil {
+		return err
+	}
+	if !bytes.Equal(buf, want) {
+		return frames.Damaged("the %d bytes at %d differ from the snapshot", len(want), off)
+	}
+	return nil
+}
+
+// checkZeros reads only what is not a hole.
+func checkZeros(f *os.File, off, end int64) error {
+	var buf [PageSize]byte
+	for ; off < end; off += PageSize {
+		data, err := f.Seek(off, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) || err == nil && data >= end {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		off = data - data%PageSize
+		if err := checkBytes(f, buf[:], zeroPage[:], off); err != nil {
+			return err
+		}
+	}
+	return nil
+}
