@@ -21,7 +21,7 @@ func allowed(pid int, hasVolumes bool) []rule {
 		unix.SYS_GETTID, unix.SYS_EXIT, unix.SYS_EXIT_GROUP, unix.SYS_RESTART_SYSCALL, unix.SYS_CLOCK_GETTIME,
 		unix.SYS_GETTIMEOFDAY, unix.SYS_RT_SIGACTION, unix.SYS_RT_SIGPROCMASK, unix.SYS_RT_SIGRETURN,
 		unix.SYS_SIGALTSTACK, unix.SYS_MUNMAP, unix.SYS_EPOLL_CREATE1, unix.SYS_EPOLL_CTL, unix.SYS_EPOLL_PWAIT,
-		unix.SYS_EVENTFD2, unix.SYS_GETRANDOM, unix.SYS_ARCH_PRCTL,
+		unix.SYS_EVENTFD2, unix.SYS_GETRANDOM, unix.SYS_GETRLIMIT, unix.SYS_ARCH_PRCTL,
 		// Descriptors that it already has.
 		unix.SYS_READ, unix.SYS_WRITE, unix.SYS_WRITEV, unix.SYS_PREAD64, unix.SYS_PWRITE64, unix.SYS_LSEEK,
 		unix.SYS_FSTAT, unix.SYS_FSYNC, unix.SYS_FDATASYNC, unix.SYS_FTRUNCATE, unix.SYS_FALLOCATE, unix.SYS_CLOSE,
@@ -39,7 +39,6 @@ func allowed(pid int, hasVolumes bool) []rule {
 		when(unix.SYS_CLONE, masked(0, unix.CLONE_THREAD|namespaces, unix.CLONE_THREAD)),
 		when(unix.SYS_TGKILL, oneOf(0, uint32(pid))),
 		when(unix.SYS_PRCTL, oneOf(0, unix.PR_SET_VMA)),
-		when(unix.SYS_PRLIMIT64, oneOf(0, 0)),
 		// A datagram socket could send to any socket on the host that has a name.
 		when(unix.SYS_SOCKETPAIR, oneOf(0, unix.AF_UNIX),
 			masked(1, ^uint32(unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK), unix.SOCK_STREAM, unix.SOCK_SEQPACKET)),
