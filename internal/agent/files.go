@@ -1,0 +1,104 @@
+package agent
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+
+	"github.com/torpor/torpor/internal/wire"
+	"github.com/torpor/torpor/internal/wire/archive"
+)
+
+// CopyIn copies a file or tree into the guest, by the rules of docker cp: into
+// guestPath if that is a folder, and otherwise as guestPath. A source that ends
+// in "/." stands for the folder's contents.
+func (c *Client) CopyIn(ctx context.Context, hostPath, guestPath string) error {
+	if _, err := os.Lstat(hostPath); err != nil {
+		return err
+	}
+	r, w := io.Pipe()
+	defer r.Close()
+	go func() {
+		out := bufio.NewWriterSize(w, wire.MaxData)
+		err := archive.Pack(out, hostPath)
+		if err == nil {
+			err = out.Flush()
+		}
+		w.CloseWithError(err)
+	}()
+	return c.transfer(ctx, wire.Transfer{Direction: wire.UnpackTree, Path: guestPath, Name: archive.Name(hostPath)}, r, nil)
+}
+
+// CopyOut is CopyIn's reverse. Whatever the guest sends, it writes nothing
+// outside the copy, and no device or setuid file.
+func (c *Client) CopyOut(ctx context.Context, guestPath, hostPath string) error {
+	r, w := io.Pipe()
+	unpacked := make(chan error, 1)
+	go func() {
+		err := archive.Unpack(r, hostPath, archive.Name(guestPath), archive.Options{})
+		r.CloseWithError(errors.Join(err, errUnpacked))
+		unpacked <- err
+	}()
+	err := c.transfer(ctx, wire.Transfer{Direction: wire.PackTree, Path: guestPath}, nil, w)
+	w.CloseWithError(err)
+	unpackErr := <-unpacked
+	if unpackErr != nil && (err == nil || errors.Is(err, errUnpacked)) {
+		return &printableError{unpackErr}
+	}
+	return err
+}
+
+var errUnpacked = errors.New("the guest sent more after the end of its archive")
+
+// A printableError quotes names that the guest chose.
+type printableError struct{ cause error }
+
+func (e *printableError) Error() string { return wire.Printable(e.cause.Error()) }
+func (e *printableError) Unwrap() error { return e.cause }
+
+// ReadFile writes the contents of a guest's file to w.
+func (c *Client) ReadFile(ctx context.Context, path string, w io.Writer) error {
+	return c.transfer(ctx, wire.Transfer{Direction: wire.ReadFile, Path: path}, nil, w)
+}
+
+// WriteFile writes r to a guest's file, making missing folders. An existing
+// file is replaced only once the new one is whole.
+func (c *Client) WriteFile(ctx context.Context, path string, r io.Reader, mode fs.FileMode) error {
+	if r == nil {
+		return errors.New("write a file: the reader is nil")
+	}
+	return c.transfer(ctx, wire.Transfer{Direction: wire.WriteFile, Path: path, Mode: uint32(mode.Perm())}, r, nil)
+}
+
+func (c *Client) transfer(ctx context.Context, transfer wire.Transfer, in io.Reader, out io.Writer) error {
+	whole := &wholeWriter{w: out}
+	streams := Streams{Stdin: in, OnGap: func(lost uint64) { whole.err = fmt.Errorf("the guest lost %d bytes of %s", lost, transfer.Path) }}
+	if out != nil {
+		streams.Stdout = whole
+	}
+	exit, err := c.run(ctx, wire.Start{Transfer: transfer}, streams)
+	switch {
+	case err != nil:
+		return err
+	case exit.Code != 0:
+		return fmt.Errorf("the transfer of %s failed in the guest", transfer.Path)
+	}
+	return whole.err
+}
+
+// A wholeWriter refuses everything after a gap.
+type wholeWriter struct {
+	w   io.Writer
+	err error
+}
+
+func (w *wholeWriter) Write(p []byte) (int, error) {
+	if w.err != nil {
+		return 0, w.err
+	}
+	return w.w.Write(p)
+}

@@ -1,0 +1,123 @@
+// Package archive copies a file or tree between host and guest as a tar stream.
+//
+// The first entry is the source itself and is named "."; what lies below it
+// follows depth first, named relative to it. So the receiver alone decides what
+// the copy is called. Modes, modification times, symbolic links and hard links
+// are carried. Owners are not, and devices, pipes and sockets are left out.
+package archive
+
+import (
+	"archive/tar"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+	"syscall"
+)
+
+// maxDepth bounds the nesting of folders: each level holds a descriptor open.
+const maxDepth = 256
+
+// Name returns the name that a copy of source takes inside a folder. It is
+// empty if source stands for a folder's contents, as "dir/." and "/" do.
+func Name(source string) string {
+	switch name := path.Base(source); name {
+	case ".", "..", "/":
+		return ""
+	default:
+		return name
+	}
+}
+
+// Pack writes an archive of source to w. If source is a symbolic link, the
+// archive holds the link, unless source ends in a slash.
+func Pack(w io.Writer, source string) error {
+	p := packer{out: tar.NewWriter(w), linked: map[inode]string{}, buf: make([]byte, 64<<10)}
+	if err := p.add(source, ".", 0); err != nil {
+		return err
+	}
+	return p.out.Close()
+}
+
+type inode struct{ device, number uint64 }
+
+type packer struct {
+	out    *tar.Writer
+	linked map[inode]string // the first name of each file that has several
+	buf    []byte
+}
+
+func (p *packer) add(source, name string, depth int) error {
+	info, err := os.Lstat(source)
+	if err != nil {
+		return err
+	}
+	stat := info.Sys().(*syscall.Stat_t)
+	header := &tar.Header{Name: name, Mode: int64(stat.Mode & 0o7777), ModTime: info.ModTime(), Format: tar.FormatPAX}
+	switch info.Mode().Type() {
+	case fs.ModeDir:
+		header.Typeflag = tar.TypeDir
+		return p.addFolder(source, header, depth)
+	case fs.ModeSymlink:
+		header.Typeflag = tar.TypeSymlink
+		if header.Linkname, err = os.Readlink(source); err != nil {
+			return err
+		}
+		return p.out.WriteHeader(header)
+	case 0:
+		id := inode{stat.Dev, stat.Ino}
+		if first, ok := p.linked[id]; ok {
+			header.Typeflag, header.Linkname = tar.TypeLink, first
+			return p.out.WriteHeader(header)
+		}
+		if stat.Nlink > 1 {
+			p.linked[id] = name
+		}
+		header.Typeflag, header.Size = tar.TypeReg, info.Size()
+		return p.addFile(source, header)
+	}
+	if depth == 0 {
+		return fmt.Errorf("%s is not a file, folder or symbolic link", source)
+	}
+	return nil
+}
+
+func (p *packer) addFolder(source string, header *tar.Header, depth int) error {
+	if depth >= maxDepth {
+		return fmt.Errorf("%s lies more than %d folders deep", source, maxDepth)
+	}
+	entries, err := os.ReadDir(source)
+	if err != nil {
+		return err
+	}
+	if err := p.out.WriteHeader(header); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		// Not path.Join, which would resolve a ".." after a link by its spelling.
+		child := strings.TrimSuffix(source, "/") + "/" + entry.Name()
+		if err := p.add(child, path.Join(header.Name, entry.Name()), depth+1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *packer) addFile(source string, header *tar.Header) error {
+	// The flags hold if the file was swapped for a link or a pipe meanwhile.
+	file, err := os.OpenFile(source, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err := p.out.WriteHeader(header); err != nil {
+		return err
+	}
+	n, err := io.CopyBuffer(p.out, io.LimitReader(file, header.Size), p.buf)
+	if err == nil && n < header.Size {
+		err = fmt.Errorf("%s shrank while it was being copied", source)
+	}
+	return err
+}

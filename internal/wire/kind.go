@@ -1,0 +1,93 @@
+package wire
+
+// A Message is a pointer to one of this package's message types.
+type Message interface {
+	kind() kind
+	fields(*codec)
+}
+
+type kind uint8
+
+// The values are part of the protocol: add new ones at the end.
+const (
+	kindError kind = iota + 1
+	kindOK
+	kindWake
+	kindHello
+	kindDefaults
+	kindSettle
+	kindStart
+	kindAttach
+	kindOutput
+	kindAck
+	kindEnd
+	kindDone
+	kindInput
+	kindAccepted
+	kindSignal
+	kindResize
+	kindList
+	kindProcs
+)
+
+func (*Error) kind() kind    { return kindError }
+func (*OK) kind() kind       { return kindOK }
+func (*Wake) kind() kind     { return kindWake }
+func (*Hello) kind() kind    { return kindHello }
+func (*Defaults) kind() kind { return kindDefaults }
+func (*Settle) kind() kind   { return kindSettle }
+func (*Start) kind() kind    { return kindStart }
+func (*Attach) kind() kind   { return kindAttach }
+func (*Output) kind() kind   { return kindOutput }
+func (*Ack) kind() kind      { return kindAck }
+func (*End) kind() kind      { return kindEnd }
+func (*Done) kind() kind     { return kindDone }
+func (*Input) kind() kind    { return kindInput }
+func (*Accepted) kind() kind { return kindAccepted }
+func (*Signal) kind() kind   { return kindSignal }
+func (*Resize) kind() kind   { return kindResize }
+func (*List) kind() kind     { return kindList }
+func (*Procs) kind() kind    { return kindProcs }
+
+// message returns an empty message of kind k, or nil.
+func (k kind) message() Message {
+	switch k {
+	case kindError:
+		return new(Error)
+	case kindOK:
+		return new(OK)
+	case kindWake:
+		return new(Wake)
+	case kindHello:
+		return new(Hello)
+	case kindDefaults:
+		return new(Defaults)
+	case kindSettle:
+		return new(Settle)
+	case kindStart:
+		return new(Start)
+	case kindAttach:
+		return new(Attach)
+	case kindOutput:
+		return new(Output)
+	case kindAck:
+		return new(Ack)
+	case kindEnd:
+		return new(End)
+	case kindDone:
+		return new(Done)
+	case kindInput:
+		return new(Input)
+	case kindAccepted:
+		return new(Accepted)
+	case kindSignal:
+		return new(Signal)
+	case kindResize:
+		return new(Resize)
+	case kindList:
+		return new(List)
+	case kindProcs:
+		return new(Procs)
+	}
+	return nil
+}

@@ -1,0 +1,84 @@
+package wire
+
+import "time"
+
+// OK answers a request that has nothing to return.
+type OK struct{}
+
+func (*OK) fields(*codec) {}
+
+// Wake is the first request after every boot and restore.
+type Wake struct {
+	Time    time.Time // the wall clock
+	Entropy []byte    // for the kernel's random pool
+	// Hostname and MachineID are applied unless they are empty.
+	Hostname  string
+	MachineID string
+	// NewIdentity says that this machine is a copy, not the one that went to
+	// sleep: the wake hooks run, and nobody will come back for any output.
+	NewIdentity bool
+	// Volumes is every volume that must be mounted; others are unmounted.
+	Volumes []Mount
+}
+
+func (w *Wake) fields(c *codec) {
+	c.time(&w.Time)
+	c.bytes(&w.Entropy)
+	c.text(&w.Hostname)
+	c.text(&w.MachineID)
+	c.flag(&w.NewIdentity)
+	list(c, &w.Volumes, func(m *Mount) { c.nested(m.fields) })
+}
+
+// Mount puts the entry Name of the virtio-fs device's root folder at Path.
+type Mount struct {
+	Name     string
+	Path     string
+	ReadOnly bool
+}
+
+func (m *Mount) fields(c *codec) {
+	c.text(&m.Name)
+	c.text(&m.Path)
+	c.flag(&m.ReadOnly)
+}
+
+// Hello answers Wake once the guest is ready for commands.
+type Hello struct {
+	Version  int
+	Warnings []string // wake hooks that failed
+}
+
+func (h *Hello) fields(c *codec) {
+	number(c, &h.Version)
+	list(c, &h.Warnings, c.prose)
+}
+
+// Defaults are an image's settings for commands that do not give their own.
+type Defaults struct {
+	Env  []string
+	Dir  string
+	User string
+}
+
+func (d *Defaults) fields(c *codec) {
+	c.texts(&d.Env)
+	c.text(&d.Dir)
+	c.text(&d.User)
+}
+
+// Settle asks the guest to make itself small and still, to be frozen as a template.
+type Settle struct{}
+
+func (*Settle) fields(*codec) {}
+
+// time is nanoseconds since 1970, and 0 for the zero Time.
+func (c *codec) time(v *time.Time) {
+	var n int64
+	if !v.IsZero() {
+		n = v.UnixNano()
+	}
+	if number(c, &n); c.decoding && n != 0 {
+		*v = time.Unix(0, n)
+	}
+}
