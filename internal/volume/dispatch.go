@@ -21,7 +21,10 @@ func (s *Server) Serve(request, reply []byte) (n int, done bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	defer s.noteBusy()
-	delete(s.waits, c.Unique)
+	if w := s.waits[c.Unique]; w != nil {
+		c.interrupted = w.interrupted
+		delete(s.waits, c.Unique)
+	}
 
 	if c.Opcode == opForget || c.Opcode == opBatchForget {
 		s.forget(&c)

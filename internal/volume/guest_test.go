@@ -74,7 +74,7 @@ func encode(op uint32, unique, node uint64, arguments ...any) []byte {
 		}
 		body, _ = binary.Append(body, binary.LittleEndian, argument)
 	}
-	header := inHeader{Len: uint32(inHeaderSize + len(body)), Opcode: op, Unique: unique, Node: node, UID: 1000, GID: 100}
+	header := inHeader{Len: uint32(inHeaderSize + len(body)), Opcode: op, Unique: unique, Node: node, UID: 1000, GID: 100, PID: uint32(unique)}
 	request, _ := binary.Append(nil, binary.LittleEndian, header)
 	return append(request, body...)
 }

@@ -24,6 +24,9 @@ type wait struct {
 	node  *node
 	owner uint64
 	want  Range
+
+	thread      uint32
+	interrupted bool
 }
 
 // lockRequest reads the arguments of the three lock operations.
@@ -71,22 +74,25 @@ func (s *Server) setlk(c *call) error {
 	if err != nil {
 		return err
 	}
-	var w wait
+	w := &wait{thread: c.PID}
 	if in.Flags&lockIsFlock != 0 {
 		err = s.setFlock(h, want.Mode)
 	} else {
-		w = wait{h.node, in.Owner, want}
+		w.node, w.owner, w.want = h.node, in.Owner, want
 		err = s.setRange(h, in.Owner, want)
 	}
 	switch {
 	case err != unix.EAGAIN || c.Opcode != opSetlkw:
 		return err
+	case c.interrupted:
+		return unix.EINTR
 	case len(s.waits) >= maxWaits:
 		return unix.ENOLCK
 	case s.deadlocks(w):
 		return unix.EDEADLK
 	}
 	s.waits[c.Unique] = w
+	s.watchWaits()
 	return errBlocked
 }
 
@@ -213,13 +219,13 @@ func (s *Server) removeOwner(o *owner) {
 }
 
 // deadlocks reports whether a wait would close a cycle among this guest's own processes.
-// The host looks for none among OFD locks, and virtio-fs cannot interrupt a waiter.
-func (s *Server) deadlocks(first wait) bool {
+// The host looks for none among OFD locks.
+func (s *Server) deadlocks(first *wait) bool {
 	if first.node == nil {
 		return false
 	}
 	seen := map[uint64]bool{}
-	for pending := []wait{first}; len(pending) > 0; pending = pending[1:] {
+	for pending := []*wait{first}; len(pending) > 0; pending = pending[1:] {
 		w := pending[0]
 		for id, holder := range w.node.owners {
 			if id == w.owner || seen[id] || holder.fd < 0 || !slices.ContainsFunc(holder.ranges, w.want.conflicts) {

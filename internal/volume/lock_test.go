@@ -4,6 +4,7 @@ import (
 	"math"
 	"os"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
@@ -86,6 +87,20 @@ func TestWaitsAndDeadlocks(t *testing.T) {
 	g.want(unix.ENOLCK, f.fcntl(opSetlkw, 3, first))
 	g.want(nil, f.fcntl(opSetlk, 2, Range{1, 1, Unlocked}))
 	must(g.send(request))(t)
+}
+
+func TestSignalEndsOnlyItsOwnWait(t *testing.T) {
+	g := mount(t, folder(t, "db"))
+	f := g.open("0/db", unix.O_RDWR)
+	g.want(nil, f.fcntl(opSetlk, 1, Range{0, 0, Exclusive}))
+	g.server.RelayInterrupts(func([]uint32) []uint32 { return []uint32{1000} })
+	signalled, patient := encode(opSetlkw, 1000, f.node, f.lockIn(2, Range{0, 0, Shared})), encode(opSetlkw, 1001, f.node, f.lockIn(3, Range{0, 0, Shared}))
+	for err := errBlocked; err != unix.EINTR; time.Sleep(time.Millisecond) {
+		g.want(errBlocked, err)
+		_, err = g.send(signalled)
+		_, other := g.send(patient)
+		g.want(errBlocked, other)
+	}
 }
 
 func TestSleeperTakesItsLockAgain(t *testing.T) {

@@ -206,6 +206,8 @@ type call struct {
 	inHeader
 	in  []byte // the arguments that are not yet read
 	out []byte // the reply's body; its capacity is the room that the guest gave
+	// interrupted says that the request has been waiting, and that its thread has had a signal.
+	interrupted bool
 }
 
 // args reads the next fixed-size argument.

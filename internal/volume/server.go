@@ -50,9 +50,12 @@ type Server struct {
 	handles  map[uint64]*handle
 	// locked holds the handles through which a lock is held, or was until a wake lost it.
 	locked map[*handle]struct{}
-	waits  map[uint64]wait // by the request's unique id
+	waits  map[uint64]*wait // by the request's unique id
 	owners int
 	budget int // of descriptors
+
+	signalled func(threads []uint32) []uint32
+	watching  bool // a goroutine relays interrupts
 }
 
 type volume struct {
@@ -76,7 +79,7 @@ func New(roots []Root) (*Server, error) {
 		byFile:  map[fileKey]*node{},
 		handles: map[uint64]*handle{},
 		locked:  map[*handle]struct{}{},
-		waits:   map[uint64]wait{},
+		waits:   map[uint64]*wait{},
 		// The other half is left to the rest of the process, which must still be able to snapshot.
 		budget: int(min(maxDescriptors, limit.Cur/2)),
 	}
