@@ -250,3 +250,30 @@ func checkMapped(t tb, s *Store, id ID, m model) {
 		t.Fatalf("snapshot %s: the mapped RAM is wrong", id)
 	}
 }
+
+// panicker is the tb of code that runs outside a test.
+type panicker struct{}
+
+func (panicker) Helper()                           {}
+func (panicker) Fatalf(format string, args ...any) { panic(fmt.Sprintf(format, args...)) }
+func (panicker) Context() context.Context          { return context.Background() }
+
+func verify(t tb, s *Store) {
+	t.Helper()
+	_, err := s.Verify(t.Context())
+	check(t, err)
+}
+
+func export(t tb, s *Store, id ID) []byte {
+	t.Helper()
+	var b bytes.Buffer
+	check(t, s.Export(t.Context(), id, &b))
+	return b.Bytes()
+}
+
+func collect(t tb, s *Store, opts GCOptions) GCReport {
+	t.Helper()
+	report, err := s.GC(t.Context(), opts)
+	check(t, err)
+	return report
+}

@@ -21,9 +21,9 @@ import (
 const (
 	socketVersion = 1
 	requestSize   = 13
-	maxRequest    = 8 << 20
+	maxRequest    = maxRun
 	maxErrorText  = 4096
-	maxServing    = 32 // requests at once, on one socket
+	maxServing    = 8 // requests at once, on one socket
 
 	// replyTimeout is far beyond the server's own retries. It is there so
 	// that a server which is stuck cannot hang a guest for good.
