@@ -1,0 +1,108 @@
+# "make help" lists the targets.
+
+PREFIX ?= /usr/local
+BUILD ?= build
+RELEASE ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+# Passed to every "go test", as in: make test-linux TESTFLAGS='-v -run Fork'
+TESTFLAGS ?=
+
+export CGO_ENABLED := 0
+export TORPOR_PREFIX := $(abspath $(BUILD))
+MAKEFLAGS += --no-print-directory
+.DEFAULT_GOAL := build
+.DELETE_ON_ERROR:
+
+programs := bin/vmmctl bin/agentmem $(addprefix libexec/torpor/torpor-,vm keeper init rig)
+data := share/torpor/userland.cpio share/torpor/VERSION
+tags := kvm,linuxguest,cluster,soak
+
+# Runs a command on a host that can run Linux guests: this one, or else the rig.
+on_linux_host := scripts/on-linux-host
+
+include $(wildcard mk/*.mk)
+
+.PHONY: help build install dist clean lint test test-native test-linux test-others demo shell soak host FORCE
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST) | sort
+
+build: $(addprefix $(BUILD)/,$(programs) $(data)) ## Build everything under build/, laid out as it is installed
+
+# The go command knows better than make what is out of date.
+$(addprefix $(BUILD)/,$(programs)): FORCE
+	go build -ldflags='-s -w' -o $@ ./cmd/$(@F)
+
+$(BUILD)/share/torpor/VERSION: FORCE
+	@mkdir -p $(@D)
+	@{ sed -n 's/^const Interface = /interface /p' internal/prefix/prefix.go; echo 'release $(RELEASE)'; } >$@.new && mv $@.new $@
+
+install: build ## Install under PREFIX
+	@set -e; \
+	for file in $(programs); do install -D -m 755 $(BUILD)/$$file "$(DESTDIR)$(PREFIX)/$$file"; done; \
+	for file in $(data); do install -D -m 644 $(BUILD)/$$file "$(DESTDIR)$(PREFIX)/$$file"; done
+	@echo "Installed vmmctl and agentmem in $(PREFIX)/bin."
+
+archive = torpor-$(RELEASE)-linux-amd64
+dist: ## Pack a release that needs no Go and no checkout into dist/
+	rm -rf dist/$(archive)
+	$(MAKE) install PREFIX=dist/$(archive) DESTDIR=
+	mkdir -p dist/$(archive)/share/doc/torpor
+	cp -R LICENSE README.md docs examples dist/$(archive)/share/doc/torpor
+	tar -C dist --sort=name --owner=0 --group=0 --numeric-owner --remove-files -czf dist/$(archive).tar.gz $(archive)
+	cd dist && sha256sum $(archive).tar.gz >$(archive).tar.gz.sha256
+
+clean: ## Remove what was built
+	rm -rf $(BUILD) dist
+
+# What every guest needs of the machine. The kernel is fetched now, not in a test.
+host: build
+	@scripts/need e2fsprogs
+	@$(BUILD)/libexec/torpor/torpor-rig --prepare >/dev/null
+
+demo: host ## Boot, snapshot, destroy and restore a sandbox, with timings
+	@$(on_linux_host) -- examples/demo.sh
+
+RIG_DISK ?= $(or $(XDG_STATE_HOME),$(HOME)/.local/state)/torpor/rig.img
+# Taken as typed, so that make does not expand the dollar signs in it.
+shell: export TORPOR_SHELL_COMMAND := $(value CMD)
+unexport CMD
+shell: host ## A shell with vmmctl on a host that can run Linux guests; CMD=... runs one command
+	@$(on_linux_host) --network $(if $(RIG_DISK),--keep "$(RIG_DISK)") -- scripts/shell
+
+lint: ## gofmt, go vet and staticcheck
+	@unformatted=$$(gofmt -l $$(go list -tags $(tags) -f '{{.Dir}}/*.go' ./...) guest examples); \
+	test -z "$$unformatted" || { echo "Not formatted by gofmt:" $$unformatted >&2; exit 1; }
+	go vet -tags $(tags) ./...
+	go tool staticcheck -tags $(tags) ./...
+
+# The Linux lane is one busy process, so the rest runs beside it.
+test: host ## Set up, lint, and run every test but the soak and cluster ones
+	@scripts/need --for-linux-guests
+	@$(MAKE) -j2 --keep-going --old-file=host --old-file=build test-linux test-others
+	@echo 'All tests passed.'
+
+test-others:
+	@$(MAKE) -j1 --keep-going --old-file=host --old-file=build lint test-native test-userland $(filter $(other_targets),test-python test-backends test-s3)
+
+other_targets = $(shell sed -n 's/^\(test-[a-z0-9]*\):.*/\1/p' mk/*.mk)
+kvm_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build kvm' .)))
+test-native: host ## The tests that need no Linux guest
+	@if [ -r /dev/kvm ] && [ -w /dev/kvm ]; then \
+		echo "Lane: probe guests run on this machine's /dev/kvm." >&2; \
+		go test -tags kvm $(TESTFLAGS) ./...; \
+	else \
+		echo 'Lane: probe guests run in the rig, as this user has no /dev/kvm.' >&2; \
+		scripts/need --rig && go test $(TESTFLAGS) ./... && \
+		go test -tags kvm -exec "'$(TORPOR_PREFIX)/libexec/torpor/torpor-rig'" $(TESTFLAGS) $(kvm_packages); \
+	fi
+
+# Tests that start the built programs must not be served from go's cache.
+go_test_on_linux_host = go test -count=1 -exec "'$(abspath $(on_linux_host))' --"
+test-linux: host ## The tests that boot Linux
+	$(go_test_on_linux_host) -tags linuxguest -timeout 40m -v $(TESTFLAGS) ./e2e
+
+soak_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*soak' .)))
+soak: host ## The endurance runs
+	$(if $(filter-out ./e2e/,$(soak_packages)),go test -count=1 -tags kvm$(comma)soak -timeout 0 -v -run Soak $(TESTFLAGS) $(filter-out ./e2e/,$(soak_packages)))
+	$(go_test_on_linux_host) -tags linuxguest,soak -timeout 0 -v -run Soak $(TESTFLAGS) ./e2e
+comma := ,
