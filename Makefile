@@ -14,14 +14,14 @@ MAKEFLAGS += --no-print-directory
 
 programs := bin/vmmctl bin/agentmem $(addprefix libexec/torpor/torpor-,vm keeper init rig)
 data := share/torpor/userland.cpio share/torpor/VERSION
-tags := kvm,linuxguest,cluster,soak
+tags := kvm,linuxguest,rig,cluster,soak
 
 # Runs a command on a host that can run Linux guests: this one, or else the rig.
 on_linux_host := scripts/on-linux-host
 
 include $(wildcard mk/*.mk)
 
-.PHONY: help build install dist clean lint test test-native test-linux test-others demo shell soak host FORCE
+.PHONY: help build install dist clean lint test test-native test-linux test-rig test-others demo shell soak host FORCE
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST) | sort
@@ -77,12 +77,11 @@ lint: ## gofmt, go vet and staticcheck
 
 # The Linux lane is one busy process, so the rest runs beside it.
 test: host ## Set up, lint, and run every test but the soak and cluster ones
-	@scripts/need --for-linux-guests
 	@$(MAKE) -j2 --keep-going --old-file=host --old-file=build test-linux test-others
 	@echo 'All tests passed.'
 
 test-others:
-	@$(MAKE) -j1 --keep-going --old-file=host --old-file=build lint test-native test-userland $(filter $(other_targets),test-python test-backends test-s3)
+	@$(MAKE) -j1 --keep-going --old-file=host --old-file=build lint test-native test-rig test-userland $(filter $(other_targets),test-python test-backends test-s3)
 
 other_targets = $(shell sed -n 's/^\(test-[a-z0-9]*\):.*/\1/p' mk/*.mk)
 kvm_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build kvm' .)))
@@ -100,6 +99,10 @@ test-native: host ## The tests that need no Linux guest
 go_test_on_linux_host = go test -count=1 -exec "'$(abspath $(on_linux_host))' --"
 test-linux: host ## The tests that boot Linux
 	$(go_test_on_linux_host) -tags linuxguest -timeout 40m -v $(TESTFLAGS) ./e2e
+
+test-rig: host ## The rig's own tests
+	@scripts/need --rig
+	go test -count=1 -tags rig $(TESTFLAGS) ./cmd/torpor-rig
 
 soak_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*soak' .)))
 soak: host ## The endurance runs

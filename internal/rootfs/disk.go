@@ -38,7 +38,7 @@ func FormatDisk(ctx context.Context, out *os.File, size int64) error {
 		"-O", "none,has_journal,extent,huge_file,flex_bg,metadata_csum,dir_nlink,extra_isize,sparse_super,sparse_super2,large_file,filetype,dir_index,ext_attr",
 		// Left to the guest, zeroing inode tables would dirty every sandbox's
 		// disk in the background. On a file, mke2fs zeroes by punching holes.
-		"-E", "lazy_itable_init=0,lazy_journal_init=0,num_backup_sb=0,root_owner=0:0",
+		"-E", "lazy_itable_init=0,lazy_journal_init=1,num_backup_sb=0,root_owner=0:0",
 		"/proc/self/fd/3")
 	cmd.ExtraFiles = []*os.File{out} // it may have no name
 	if output, err := cmd.CombinedOutput(); err != nil {
