@@ -121,7 +121,11 @@ func fileServer(ctx context.Context, s share) (*exec.Cmd, error) {
 		source := strings.NewReplacer(`\`, `\\`, `,`, `\,`).Replace(s.Dir)
 		cmd := exec.CommandContext(ctx, program, "--fd=3", "-o", "source="+source, "-o", "cache="+cache+",sandbox=chroot,log_level=err")
 		if os.Geteuid() != 0 {
-			// The older one must be root, if only of a user namespace.
+			// The older one must be root, if only of a user namespace. It also
+			// drops its other groups, which such a root may not.
+			if groups, _ := os.Getgroups(); len(groups) > 0 {
+				return nil, fmt.Errorf("%s serves only root, or a user with no supplementary groups: use sudo, or put virtiofsd 1.0 or later on PATH", program)
+			}
 			cmd.Args = append(cmd.Args, "--rlimit-nofile=0")
 			cmd.SysProcAttr = &syscall.SysProcAttr{
 				Cloneflags:  unix.CLONE_NEWUSER,
