@@ -161,6 +161,11 @@ func (p *Pager) fill(first, n int64) error {
 	return nil
 }
 
+// Missing reports whether a page has yet to be loaded.
+func (p *Pager) Missing(page uint32) bool {
+	return p.ram.contains(int64(page)*PageSize, PageSize) && p.missing.Has(int64(page))
+}
+
 // Prefill supplies whole pages ahead of their faults. Those that are not missing are ignored.
 func (p *Pager) Prefill(page uint32, data []byte) error {
 	if !p.ram.contains(int64(page)*PageSize, int64(len(data))) {

@@ -21,6 +21,9 @@ type BootConfig struct {
 	Cmdline string
 }
 
+// Check returns an error unless Boot could load the kernel into this many bytes of RAM.
+func (b BootConfig) Check(ram int64) error { return loader.Check(ram, b.Kernel, b.Initrd) }
+
 // Boot makes a machine that is about to enter its kernel. config.RAM must be all zeros.
 func Boot(config Config, boot BootConfig) (_ *VM, err error) {
 	regs, err := loader.Load(config.RAM, boot.Kernel, boot.Initrd, boot.Cmdline, acpi.Base)

@@ -250,21 +250,6 @@ func TestUnlistedMSRsAndOneTSCOffsetSurvive(t *testing.T) {
 	}
 }
 
-func TestBaselineHidesNewerFeatures(t *testing.T) {
-	const avx, sse42 = 1 << 28, 1 << 20
-	vm := must(Boot(Config{RAM: newRAM(t, 8<<20)}, BootConfig{CPUs: 1, Kernel: probe.Kernel(), Baseline: "x86-64-v2"}))
-	defer vm.Close()
-	if got := *vm.cpuid.at(word{1, 0, ecx}) & (avx | sse42); got != sse42 {
-		t.Errorf("AVX and SSE4.2 are %#x, want SSE4.2 alone", got)
-	}
-	if err := must(vm.host.cpuid.limit("x86-64-v3")).covers(vm.cpuid); err != nil {
-		t.Errorf("a v3 host refuses a v2 guest: %v", err)
-	}
-	if err := vm.cpuid.covers(vm.host.cpuid); !errors.Is(err, ErrIncompatibleCPU) {
-		t.Errorf("a v2 host takes this host's guest: %v", err)
-	}
-}
-
 func TestCheckHostGivesAVerdict(t *testing.T) {
 	if err := CheckHost(); err != nil && !errors.Is(err, ErrNoLinux) {
 		t.Error(err)

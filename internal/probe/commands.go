@@ -41,6 +41,9 @@ func (c Command) AnswerSize() int {
 	return 8
 }
 
+// HasResult reports whether the answer says more than "done".
+func (c Command) HasResult() bool { return len(c) > 0 && (c[0] == opSum || c[0] == opGap) }
+
 func command(op byte, a, b, c uint32) Command {
 	return le.AppendUint32(le.AppendUint32(le.AppendUint32([]byte{op}, a), b), c)
 }

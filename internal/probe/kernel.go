@@ -5,10 +5,7 @@
 // It is an ELF kernel that talks on the serial port, so other VMMs can run it too.
 package probe
 
-import (
-	"bytes"
-	"encoding/binary"
-)
+import "encoding/binary"
 
 var le = binary.LittleEndian
 
@@ -31,14 +28,6 @@ const (
 	marker     = 0x0b0f0b0f0b0f0b0f // UD2, four times
 	multiplier = 0x5851f42d4c957f2d
 )
-
-// signature follows the ELF headers.
-const signature, signatureAt = "Torpor probe guest 1\x00", 120
-
-// IsKernel reports whether a kernel file, of which 256 bytes are enough, is the probe guest.
-func IsKernel(file []byte) bool {
-	return len(file) > signatureAt && bytes.HasPrefix(file[signatureAt:], []byte(signature))
-}
 
 // Kernel returns the probe guest.
 func Kernel() []byte {
@@ -89,6 +78,5 @@ func elf(image []byte) []byte {
 	for i, field := range []uint64{7<<32 | 1, start, codeAddr, codeAddr, size, size, start} {
 		le.PutUint64(file[64+8*i:], field)
 	}
-	copy(file[signatureAt:], signature)
 	return append(file, image...)
 }

@@ -39,24 +39,35 @@ const (
 	e820Table      = 0x2d0
 )
 
+// Check returns an error unless Load would take this kernel, with this many bytes of RAM.
+func Check(ram int64, kernel, initrd []byte) error {
+	_, _, err := place(ram, kernel, initrd)
+	return err
+}
+
+func place(ram int64, kernel, initrd []byte) (img *image, initrdAddr uint64, err error) {
+	if img, err = parse(kernel); err != nil {
+		return nil, 0, err
+	}
+	top, need := uint64(min(ram, 2<<30)), img.end // older kernels want the initramfs below 2 GiB
+	if len(initrd) > 0 {
+		need += 2*uint64(len(initrd)) + headroom
+	}
+	if top < need {
+		return nil, 0, fmt.Errorf("%d MiB is too little RAM: this kernel and its initramfs need at least %d MiB", ram>>20, need>>20+1)
+	}
+	return img, (top - uint64(len(initrd))) &^ (memmap.PageSize - 1), nil
+}
+
 // Load copies a kernel and what it needs into RAM, and returns the registers to enter it with.
 func Load(ram *memmap.RAM, kernel, initrd []byte, cmdline string, rsdp uint64) (*kvm.Regs, error) {
-	img, err := parse(kernel)
+	img, initrdAddr, err := place(ram.Size(), kernel, initrd)
 	if err != nil {
 		return nil, err
 	}
 	if len(cmdline) > maxCmdline {
 		return nil, fmt.Errorf("the kernel's command line has %d bytes, and the limit is %d", len(cmdline), maxCmdline)
 	}
-	top, need := uint64(min(ram.Size(), 2<<30)), img.end // older kernels want the initramfs below 2 GiB
-	if len(initrd) > 0 {
-		need += 2*uint64(len(initrd)) + headroom
-	}
-	if top < need {
-		return nil, fmt.Errorf("%d MiB is too little RAM: this kernel and its initramfs need at least %d MiB", ram.Size()>>20, need>>20+1)
-	}
-	initrdAddr := (top - uint64(len(initrd))) &^ (memmap.PageSize - 1)
-
 	params := make([]byte, memmap.PageSize)
 	copy(params[0x1fe:], "\x55\xaa\x00\x00HdrS\x0f\x02") // a vmlinux brings no header of its own
 	copy(params[setupHeader:], img.header)

@@ -1,0 +1,17 @@
+// Torpor-vm is the process of one running sandbox. It is started by the sandbox package, with
+// everything that it needs as open descriptors, and is of no use by hand.
+package main
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/torpor/torpor/internal/vmserver"
+)
+
+func main() {
+	if err := vmserver.Run(); err != nil {
+		fmt.Fprintln(os.Stderr, "torpor-vm:", err)
+		os.Exit(1)
+	}
+}

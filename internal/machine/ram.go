@@ -1,0 +1,74 @@
+package machine
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+
+	"github.com/torpor/torpor/internal/frames"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/memmap"
+)
+
+// maxWorkingSet bounds, in pages, what one snapshot hands on to the next to prefetch.
+const maxWorkingSet = 16384
+
+// openRAM lays the snapshot's own pages over its template's, over zeros.
+// It starts the prefetch, and returns a function that waits for it.
+func (m *Machine) openRAM(image *frames.Reader, files vmproto.Files) (prefetched func() error, err error) {
+	prefetched = func() error { return nil }
+	if m.ram, err = memmap.New(m.spec.Memory); err != nil || m.config.Boot {
+		return prefetched, err
+	}
+	source, ok := image.Space(vmproto.SpaceRAM)
+	if !ok || source.Size() != m.spec.Memory {
+		return nil, fmt.Errorf("the snapshot does not hold %d bytes of RAM", m.spec.Memory)
+	}
+	layout := image.Manifest()
+	own := extents(layout.OwnExtents)
+	if err := errors.Join(m.mapFile(files.Base, extents(layout.BaseExtents)), m.mapFile(files.Own, own)); err != nil {
+		return nil, err
+	}
+	if files.Own != nil || len(own) == 0 {
+		return prefetched, nil
+	}
+	if m.pager, err = m.ram.Page(memmap.PagerConfig{Source: source, Extents: own, Around: m.config.Around, Fail: m.lose}); err != nil {
+		return nil, err
+	}
+	// Pages outside the extents are the template's, and are mapped already.
+	m.config.Prefetch = slices.DeleteFunc(slices.Clone(m.config.Prefetch), func(page uint32) bool { return !m.pager.Missing(page) })
+	if len(m.config.Prefetch) > 0 {
+		prefetched = sync.OnceValue(func() error { return source.Prefetch(m.config.Prefetch, m.pager.Prefill) })
+		go prefetched()
+	}
+	return prefetched, nil
+}
+
+func (m *Machine) mapFile(file *os.File, where []memmap.Extent) error {
+	if file == nil {
+		return nil
+	}
+	return m.ram.MapFile(file, where)
+}
+
+func extents(stored []frames.Extent) []memmap.Extent {
+	list := make([]memmap.Extent, len(stored))
+	for i, e := range stored {
+		list[i] = memmap.Extent(e)
+	}
+	return list
+}
+
+// WakeFaults returns the pages that were loaded on demand until the guest answered.
+func (m *Machine) WakeFaults() []uint32 { return m.wakeFaults }
+
+// workingSet guesses that the next wake will touch what this one did. A prefetched page never
+// faults, so nothing tells whether it is still used: when the set grows too large it starts afresh.
+func (m *Machine) workingSet() []uint32 {
+	if pages := slices.Concat(m.config.Prefetch, m.wakeFaults); len(pages) <= maxWorkingSet {
+		return pages
+	}
+	return nil
+}

@@ -1,0 +1,123 @@
+// Package vmserver is the life of a VM's process: it makes a machine from what it inherited,
+// confines itself, wakes the guest and serves requests until the guest ends or is suspended.
+package vmserver
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime/debug"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/confine"
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/vmm"
+)
+
+// Run returns when the process should exit. Exiting is the quickest way to destroy a VM, so it closes nothing.
+func Run() error {
+	began := time.Now()
+	config, err := readConfig(os.NewFile(vmproto.FDConfig, "config"))
+	if err != nil {
+		return fmt.Errorf("this program is started by vmmctl, and must be of the same release: %w", err)
+	}
+	status := os.NewFile(vmproto.FDStatus, "status")
+	if err := writeStatus(status, nil); err != nil {
+		return err
+	}
+	s := &server{files: vmproto.InheritedFiles(config), console: newConsole(os.NewFile(vmproto.FDConsole, "console")),
+		suspended: make(chan error, 1), calls: make(chan io.ReadWriteCloser, maxWaitingCalls)}
+
+	var ready vmproto.Ready
+	ready.Warnings, err = s.start(config, func(name string) {
+		now := time.Now()
+		ready.Phases, began = append(ready.Phases, vmproto.Phase{Name: name, Nanos: int64(now.Sub(began))}), now
+	})
+	if err != nil {
+		ready.Error, ready.IncompatibleCPU = err.Error(), errors.Is(err, vmm.ErrIncompatibleCPU)
+	} else {
+		ready.Faulted = s.machine.WakeFaults()
+	}
+	starter := os.NewFile(vmproto.FDReady, "ready")
+	_ = vmproto.Send(starter, ready) // the sandbox lives on if whoever started it has gone
+	_ = starter.Close()
+	if err == nil {
+		err = s.serve(config)
+	}
+	return errors.Join(err, writeStatus(status, err))
+}
+
+func readConfig(file *os.File) (config vmproto.Config, err error) {
+	defer file.Close()
+	if err := vmproto.Receive(file, &config); err != nil {
+		return config, err
+	}
+	if config.Version != vmproto.Version {
+		return config, fmt.Errorf("it speaks protocol %d, not %d", vmproto.Version, config.Version)
+	}
+	config.Manifest, err = io.ReadAll(file)
+	return config, err
+}
+
+func writeStatus(file *os.File, cause error) error {
+	status := vmproto.Status{PID: os.Getpid()}
+	if cause != nil {
+		status.Error = cause.Error()
+	}
+	text, err := json.Marshal(status)
+	if err == nil {
+		_, err = file.WriteAt(text, 0)
+	}
+	return err
+}
+
+// start returns once the guest has answered.
+func (s *server) start(config vmproto.Config, phase func(string)) (warnings []string, err error) {
+	layer, err := s.files.Disk.Stat()
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		// No one has seen anything of this run, so a sandbox that was suspended can stay so.
+		if err != nil && layer.Size() == 0 {
+			if s.machine != nil {
+				s.machine.Pause()
+			}
+			err = errors.Join(err, s.files.Disk.Truncate(0))
+		}
+	}()
+	hooks := machine.Hooks{Console: s.console, Accept: s.acceptCall, Warn: s.console.warn, Phase: phase}
+	if s.machine, err = machine.Open(config, s.files, hooks); err != nil {
+		return nil, err
+	}
+	if _, err := confine.Apply(confine.Policy{Volumes: machine.Roots(config, s.files)}); err != nil {
+		return nil, err
+	}
+	phase("confine")
+	hello, err := s.machine.Wake(context.Background())
+	return hello.Warnings, err
+}
+
+// serve returns nil once the sandbox is suspended, or else why the guest ended.
+func (s *server) serve(config vmproto.Config) error {
+	if err := unix.SetNonblock(vmproto.FDListener, true); err != nil {
+		return err
+	}
+	s.lastUse = time.Now()
+	go s.listen(os.NewFile(vmproto.FDListener, "listener"))
+	if config.Boot {
+		debug.FreeOSMemory() // the kernel's file and the initramfs
+	}
+	select {
+	case err := <-s.suspended:
+		return err
+	case <-s.machine.Done():
+		return s.machine.Err()
+	}
+}

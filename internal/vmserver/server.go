@@ -1,0 +1,163 @@
+package vmserver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/machine"
+	"github.com/torpor/torpor/internal/vmproto"
+)
+
+// dialPatience bounds the wait for a guest that has stopped taking connections.
+const dialPatience = 10 * time.Minute
+
+type server struct {
+	machine   *machine.Machine
+	files     vmproto.Files
+	console   *console
+	suspended chan error
+	calls     chan io.ReadWriteCloser // from the guest, waiting for a keeper
+
+	mu      sync.Mutex // for the fields below it
+	clients int
+	lastUse time.Time
+}
+
+// listen works on bare descriptors. Package net would add to the size and the start-up of every VM's process.
+func (s *server) listen(listener *os.File) {
+	raw, err := listener.SyscallConn()
+	if err == nil {
+		err = raw.Read(func(fd uintptr) bool {
+			for {
+				switch conn, _, err := unix.Accept4(int(fd), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC); err {
+				case nil:
+					go s.handle(os.NewFile(uintptr(conn), "client"))
+				case unix.EAGAIN:
+					return false
+				default: // most likely out of descriptors, for now
+					s.console.warn(fmt.Errorf("accept a client: %w", err))
+					time.Sleep(100 * time.Millisecond)
+				}
+			}
+		})
+	}
+	s.machine.Fail(err)
+}
+
+func (s *server) handle(conn *os.File) {
+	defer conn.Close()
+	var request vmproto.Request
+	if vmproto.Receive(conn, &request) != nil {
+		return
+	}
+	var err error
+	switch {
+	case request.Version != vmproto.Version:
+		err = fmt.Errorf("this sandbox's process speaks protocol %d, not %d: suspend it with the release that started it", vmproto.Version, request.Version)
+	case request.Op == vmproto.OpDial:
+		err = s.dial(conn, request.Port)
+	case request.Op == vmproto.OpProbe:
+		err = s.probe(conn, request.Probe)
+	case request.Op == vmproto.OpStats:
+		err = vmproto.Send(conn, vmproto.Reply{Stats: s.stats()})
+	case request.Op == vmproto.OpCapture:
+		err = s.capture(conn, request.Suspend)
+	case request.Op == vmproto.OpAttach:
+		err = s.attach(conn)
+	default:
+		err = fmt.Errorf("this sandbox's process has no operation %q", request.Op)
+	}
+	// When the guest has ended, the client learns why from the status file once this process is gone.
+	if err != nil && s.machine.Err() == nil {
+		_ = vmproto.Send(conn, vmproto.Reply{Error: err.Error()})
+	}
+}
+
+// use counts a client until the function that it returns is called.
+func (s *server) use() (done func()) {
+	count := func(delta int) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.clients, s.lastUse = s.clients+delta, time.Now()
+	}
+	count(1)
+	return func() { count(-1) }
+}
+
+func (s *server) stats() *vmproto.Stats {
+	stats := s.machine.Stats()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if stats.Clients = s.clients; s.clients == 0 {
+		stats.IdleNanos = int64(time.Since(s.lastUse))
+	}
+	return &stats
+}
+
+func (s *server) probe(conn *os.File, command []byte) error {
+	defer s.use()()
+	answer, err := s.machine.Probe(context.Background(), command)
+	if err != nil {
+		return err
+	}
+	return vmproto.Send(conn, vmproto.Reply{Answer: answer})
+}
+
+func (s *server) dial(conn *os.File, port uint32) error {
+	defer s.use()()
+	ctx, cancel := context.WithTimeout(context.Background(), dialPatience)
+	defer cancel()
+	guest, err := s.machine.Dial(ctx, port)
+	if err != nil {
+		return fmt.Errorf("reach port %d of the guest: %w", port, err)
+	}
+	if vmproto.Send(conn, vmproto.Reply{}) != nil {
+		return guest.Close()
+	}
+	join(conn, guest)
+	return nil
+}
+
+// join copies both ways, and closes both when either side has finished: no protocol here half-closes.
+func join(socket, guest io.ReadWriteCloser) {
+	go func() {
+		_, _ = io.Copy(struct{ io.Writer }{guest}, struct{ io.Reader }{socket})
+		_ = guest.Close()
+	}()
+	_, _ = io.Copy(struct{ io.Writer }{socket}, guest)
+	_ = guest.Close()
+	_ = socket.Close()
+}
+
+func (s *server) capture(conn *os.File, suspend bool) error {
+	pages, replied := vmproto.NewPageWriter(conn), false
+	err := s.machine.Capture(pages, suspend, func(saved *vmproto.Saved) error {
+		replied = true
+		if err := errors.Join(pages.Close(), vmproto.Send(conn, vmproto.Reply{Saved: saved})); err != nil {
+			return err
+		}
+		var verdict [1]byte
+		if n, _ := conn.Read(verdict[:]); n == 0 || verdict[0] != vmproto.Committed {
+			return errors.New("the snapshot was not committed")
+		}
+		return nil
+	})
+	if err == nil && suspend {
+		// The snapshot holds all that the layer did. An empty layer is what makes the sandbox suspended.
+		s.suspended <- errors.Join(s.files.Disk.Truncate(0), s.files.Disk.Sync())
+		select {} // the connection closes with the process
+	}
+	go debug.FreeOSMemory()
+	if err != nil && !replied {
+		return errors.Join(err, pages.Close())
+	}
+	return nil
+}

@@ -1,0 +1,180 @@
+package sandbox
+
+import (
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/egress"
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/internal/wire"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const maxVolumes = 64
+
+// Volume is a folder of the host, mounted live in the guest. It is no part of any snapshot.
+type Volume struct {
+	Dir      string `json:"dir"`
+	Path     string `json:"path"`
+	ReadOnly bool   `json:"read_only,omitempty"`
+}
+
+// ParseVolume reads DIR:PATH, with an optional :ro or :rw.
+func ParseVolume(text string) (Volume, error) {
+	var v Volume
+	rest := text
+	if at := strings.LastIndex(rest, ":"); at >= 0 && slices.Contains([]string{"ro", "rw"}, strings.ToLower(rest[at+1:])) {
+		v.ReadOnly, rest = strings.EqualFold(rest[at+1:], "ro"), rest[:at]
+	}
+	at := strings.LastIndex(rest, ":")
+	if at <= 0 || !path.IsAbs(rest[at+1:]) {
+		return v, invalid{fmt.Errorf("volume %q is not DIR:/PATH or DIR:/PATH:ro", text)}
+	}
+	v.Dir, v.Path = rest[:at], rest[at+1:]
+	return v, nil
+}
+
+// access is what a sandbox may reach outside itself.
+type access struct {
+	Volumes []Volume `json:"volumes,omitempty"`
+	Egress  []string `json:"egress,omitempty"`
+}
+
+// checked returns a with its paths made absolute, or what is wrong with it.
+func (a access) checked() (access, error) {
+	if _, err := egress.Parse(a.Egress); err != nil {
+		return a, invalid{err}
+	}
+	if len(a.Volumes) > maxVolumes {
+		return a, invalid{fmt.Errorf("a sandbox has at most %d volumes", maxVolumes)}
+	}
+	a.Volumes = slices.Clone(a.Volumes)
+	for i := range a.Volumes {
+		v := &a.Volumes[i]
+		v.Path = path.Clean(v.Path)
+		if v.Dir == "" || !path.IsAbs(v.Path) || v.Path == "/" || slices.ContainsFunc(a.Volumes[:i], func(o Volume) bool { return o.Path == v.Path }) {
+			return a, invalid{fmt.Errorf("volume %q needs an absolute path of its own in the guest, other than /, not %q", v.Dir, v.Path)}
+		}
+		var err error
+		if v.Dir, err = filepath.Abs(v.Dir); err != nil {
+			return a, err
+		}
+	}
+	return a, nil
+}
+
+// openVolumes adds the volumes to what a machine is made from.
+func (a access) openVolumes(config *vmproto.Config, files *vmproto.Files) error {
+	for i, v := range a.Volumes {
+		dir, err := os.OpenFile(v.Dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+		if err != nil {
+			return fmt.Errorf("the volume at %s: %w", v.Path, err)
+		}
+		files.Volumes = append(files.Volumes, dir)
+		config.Wake.Volumes = append(config.Wake.Volumes, wire.Mount{Name: strconv.Itoa(i), Path: v.Path, ReadOnly: v.ReadOnly})
+	}
+	return nil
+}
+
+// labels are what a snapshot says of the sandbox that it was taken of.
+type labels struct {
+	identity
+	// Grant shows that this home gave the sandbox its access. A snapshot can come from
+	// anywhere, and must not choose for itself which of the host's folders and addresses it gets.
+	Grant []byte `json:"grant,omitempty"`
+}
+
+// readLabels returns the shape and the labels of a snapshot.
+func readLabels(image *snapshot.Image) (spec vmproto.Spec, l labels, err error) {
+	header, _, err := vmproto.SplitState(image.State)
+	if err == nil && len(header.Labels) > 0 {
+		err = json.Unmarshal(header.Labels, &l)
+	}
+	if err != nil {
+		err = fmt.Errorf("snapshot %s: %w", image.ID, err)
+	}
+	return header.Spec, l, err
+}
+
+// harmless reports whether an egress policy is no wider than the default.
+func harmless(policy []string) bool {
+	return len(policy) == 0 || len(policy) == 1 && slices.Contains([]string{"none", "public"}, strings.ToLower(policy[0]))
+}
+
+// grant signs access with the home's key. It is nil for access that anyone may have.
+func (h *Home) grant(a access) ([]byte, error) {
+	if len(a.Volumes) == 0 && harmless(a.Egress) {
+		return nil, nil
+	}
+	key, err := h.key()
+	if err != nil {
+		return nil, err
+	}
+	mac := hmac.New(sha256.New, key)
+	err = json.NewEncoder(mac).Encode(a)
+	return mac.Sum(nil), err
+}
+
+func (h *Home) key() ([]byte, error) {
+	name := filepath.Join(h.dir, "key")
+	key, err := os.ReadFile(name)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return key, err
+	}
+	// A link appears whole, and fails if another program was first.
+	temp := name + "." + rand.Text()
+	defer os.Remove(temp)
+	if err := errors.Join(os.WriteFile(temp, []byte(rand.Text()), 0o600), fsutil.Sync(temp)); err != nil {
+		return nil, err
+	}
+	if err := os.Link(temp, name); err != nil && !errors.Is(err, fs.ErrExist) {
+		return nil, err
+	}
+	if err := fsutil.Sync(h.dir); err != nil {
+		return nil, err
+	}
+	return os.ReadFile(name)
+}
+
+// inherit returns the access of a sandbox that is made from a snapshot: what was asked for, or else what it had.
+func (h *Home) inherit(from labels, asked access) (access, error) {
+	grant, err := h.grant(from.access)
+	if err != nil {
+		return asked, err
+	}
+	foreign := !hmac.Equal(grant, from.Grant)
+	if len(asked.Volumes) == 0 && len(from.Volumes) > 0 {
+		if asked.Volumes = from.Volumes; foreign {
+			return asked, invalid{fmt.Errorf("the snapshot is from another home, and had a volume at %q: name each of its volumes again", from.Volumes[0].Path)}
+		}
+	}
+	if len(asked.Egress) == 0 {
+		if asked.Egress = from.Egress; foreign && !harmless(from.Egress) {
+			return asked, invalid{fmt.Errorf("the snapshot is from another home, and could reach %q: say what it may reach here", from.Egress)}
+		}
+	}
+	// The guest knows its open files by the place of their volume in the list.
+	asked.Volumes = slices.Clone(asked.Volumes)
+	for i, had := range from.Volumes {
+		at := slices.IndexFunc(asked.Volumes, func(v Volume) bool { return v.Path == had.Path })
+		if at < i {
+			return asked, invalid{fmt.Errorf("the snapshot has a volume at %q, and no folder was given for it", had.Path)}
+		}
+		asked.Volumes[i], asked.Volumes[at] = asked.Volumes[at], asked.Volumes[i]
+	}
+	return asked, nil
+}

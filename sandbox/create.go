@@ -1,0 +1,194 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/egress"
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// Options describe a new sandbox. Every field is optional.
+type Options struct {
+	// Name is made up if it is empty.
+	Name string
+	// Template is for Create. It defaults to "base", the u-root guest, which is built on first use.
+	Template string
+	// Volumes and Egress default to those of the snapshot's sandbox. Egress is "none", "public" (the default),
+	// or rules such as "example.com", "*.example.com:443", "10.1.0.0/16" and "host:5432".
+	Volumes []Volume
+	Egress  []string
+	// Ports are published TCP ports, as [[ADDRESS:]HOSTPORT:]GUESTPORT. They are never inherited.
+	Ports []string
+	WakeOptions
+}
+
+func randomID() string {
+	var id [16]byte
+	rand.Read(id[:])
+	return hex.EncodeToString(id[:])
+}
+
+// checkStoredName also takes the name of a sandbox that builds a template.
+func checkStoredName(name string) error {
+	if err := fsutil.CheckName("sandbox", strings.TrimPrefix(name, builderPrefix)); err != nil {
+		return invalid{err}
+	}
+	return nil
+}
+
+// checked returns o in full, or what is wrong with it.
+func (o Options) checked() (Options, error) {
+	o.Name = cmp.Or(o.Name, "sb-"+randomID()[:8])
+	if err := fsutil.CheckName("sandbox", o.Name); err != nil {
+		return o, invalid{err}
+	}
+	a, err := access{o.Volumes, o.Egress}.checked()
+	if err != nil {
+		return o, err
+	}
+	asked := o.Ports
+	o.Volumes, o.Ports = a.Volumes, nil
+	for _, text := range asked {
+		port, err := egress.ParsePort(text)
+		if err != nil {
+			return o, invalid{err}
+		}
+		o.Ports = append(o.Ports, port.String())
+	}
+	return o, o.Paging.check()
+}
+
+// Create starts a new sandbox from a template, and returns once its guest has answered.
+func (h *Home) Create(ctx context.Context, opts Options) (*Sandbox, error) {
+	opts, err := opts.checked()
+	if err != nil {
+		return nil, err
+	}
+	name := cmp.Or(opts.Template, baseTemplate)
+	if name == baseTemplate {
+		if err := h.ensureBase(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return h.clone(ctx, opts, func() (snapshot.ID, error) {
+		info, err := h.templates.Get(name)
+		return info.Snapshot, err
+	})
+}
+
+// Restore starts a new sandbox from a snapshot, and returns once its guest has answered. It has the
+// snapshot's processes, RAM and files, with a name, a machine id and random numbers of its own.
+// ref is an id, a unique prefix of one, or a tag.
+func (h *Home) Restore(ctx context.Context, ref string, opts Options) (*Sandbox, error) {
+	opts, err := opts.checked()
+	if err != nil {
+		return nil, err
+	}
+	return h.clone(ctx, opts, func() (snapshot.ID, error) { return h.store.Resolve(ref) })
+}
+
+// clone makes a sandbox from the snapshot that find returns, or leaves nothing behind.
+func (h *Home) clone(ctx context.Context, opts Options, find func() (snapshot.ID, error)) (*Sandbox, error) {
+	began := time.Now()
+	s := h.handle(opts.Name)
+	unlock, err := s.claim(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	if _, err := s.populate(ctx, opts, began, find); err != nil {
+		return nil, errors.Join(err, s.destroy(context.WithoutCancel(ctx)))
+	}
+	return s, nil
+}
+
+// claim makes the sandbox's folder, and locks it.
+func (s *Sandbox) claim(ctx context.Context) (unlock func(), err error) {
+	for {
+		if unlock, err = s.lockFolder(ctx); err != nil {
+			return nil, err
+		}
+		entries, err := os.ReadDir(string(s.dir))
+		if err == nil && len(entries) == 0 {
+			return unlock, nil
+		}
+		if _, missing := os.Lstat(s.recordPath()); err == nil && !errors.Is(missing, fs.ErrNotExist) {
+			err = fmt.Errorf("%w: %q", ErrExists, s.name)
+		} else if err == nil { // what a killed program left of an earlier sandbox
+			err = s.destroy(ctx)
+		}
+		if unlock(); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (s *Sandbox) lockFolder(ctx context.Context) (unlock func(), err error) {
+	if _, err := s.home.subdir("sandboxes"); err != nil {
+		return nil, err
+	}
+	for ctx.Err() == nil {
+		if err := os.Mkdir(string(s.dir), 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+			return nil, err
+		}
+		if unlock, err = fsutil.LockDir(ctx, string(s.dir)); !errors.Is(err, fs.ErrNotExist) {
+			return unlock, err
+		}
+	}
+	return nil, ctx.Err()
+}
+
+// populate records and starts a sandbox whose folder is claimed.
+func (s *Sandbox) populate(ctx context.Context, opts Options, began time.Time, find func() (snapshot.ID, error)) (*record, error) {
+	image, r, err := s.adopt(ctx, opts, find)
+	if err != nil {
+		return nil, err
+	}
+	defer image.Close()
+	s.id, s.probe = r.ID, r.Probe
+	s.woke, err = s.start(ctx, r, image, opts.WakeOptions, began, s.recordPath(), s.home.sandboxes())
+	return r, err
+}
+
+// adopt writes the record that keeps a snapshot from gc. It is made durable while the guest wakes.
+func (s *Sandbox) adopt(ctx context.Context, opts Options, find func() (snapshot.ID, error)) (_ *snapshot.Image, r *record, err error) {
+	release, err := s.home.store.Hold(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer release()
+	id, err := find()
+	if err != nil {
+		return nil, nil, err
+	}
+	image, err := s.home.store.Load(id)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, image.Close())
+		}
+	}()
+	spec, from, err := readLabels(image)
+	if err != nil {
+		return nil, nil, err
+	}
+	r = &record{Version: recordVersion, Created: time.Now().UTC(), CPUs: spec.CPUs, Memory: spec.Memory, Probe: spec.Probe, Snapshot: id, Ports: opts.Ports}
+	r.ID, r.Template = randomID(), cmp.Or(from.Template, opts.Template)
+	r.Lineage = cmp.Or(from.Lineage, r.ID)
+	if r.access, err = s.home.inherit(from, access{opts.Volumes, opts.Egress}); err != nil {
+		return nil, nil, err
+	}
+	return image, r, fsutil.WriteJSON(s.recordPath(), r, false)
+}

@@ -1,0 +1,171 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"syscall"
+	"time"
+
+	"github.com/torpor/torpor/internal/agent"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/wire"
+)
+
+// Why a command could not be started or found. A shell reports the first two as 127 and 126.
+var (
+	ErrCommandNotFound error = wire.ErrNotFound
+	ErrNotExecutable   error = wire.ErrNotExecutable
+	ErrNoProcess       error = wire.ErrNoProcess
+)
+
+// Command is a program to run in a sandbox. Only Args is required.
+type Command struct {
+	Args []string
+	// Env holds NAME=VALUE. It, Dir and User (NAME or UID, with an optional :GROUP) default to the template's.
+	Env       []string
+	Dir, User string
+	// Timeout kills the command's process group after this much of the guest's running time.
+	Timeout time.Duration
+	// Terminal, if set, gives the command a terminal of that size, with Stdout as its only output.
+	Terminal *Size
+	// OpenStdin gives a command that Start starts an input, which a later Attach can feed.
+	OpenStdin bool
+	Streams
+}
+
+// Size is the size of a terminal.
+type Size = wire.Size
+
+// Streams connect a caller to a command. Every field is optional.
+type Streams struct {
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	// Offset is where Attach starts in the output. Offsets count the bytes of both streams.
+	Offset uint64
+	// OnGap is told, in its place in the output, of bytes that the guest no longer holds.
+	OnGap   func(lost uint64)
+	Resize  <-chan Size
+	Signals <-chan syscall.Signal
+}
+
+// Exit is how a command ended.
+type Exit struct {
+	// Code is as a shell reports it: 128 + Signal after a signal.
+	Code     int  `json:"code"`
+	Signal   int  `json:"signal,omitempty"`
+	TimedOut bool `json:"timed_out,omitempty"`
+	// Offset is just past the last output that was delivered, also when an error is returned.
+	Offset uint64 `json:"offset"`
+}
+
+// Process describes a command that was started in a sandbox.
+type Process struct {
+	ID      string    `json:"id"`
+	PID     int       `json:"pid"`
+	Args    []string  `json:"args"`
+	Started time.Time `json:"started"`
+	Running bool      `json:"running"`
+	// Terminal and Stdin say whether it has a terminal, and an input.
+	Terminal bool `json:"terminal"`
+	Stdin    bool `json:"stdin"`
+	// Exit has only its Offset while the process runs.
+	Exit Exit `json:"exit"`
+}
+
+func (c Command) spec() (wire.Spec, error) {
+	spec := wire.Spec{Args: c.Args, Env: c.Env, Dir: c.Dir, User: c.User, Timeout: c.Timeout, Stdin: c.OpenStdin || c.Stdin != nil}
+	if c.Terminal != nil {
+		spec.TTY, spec.Rows, spec.Cols = true, c.Terminal.Rows, c.Terminal.Cols
+	}
+	if len(c.Args) == 0 {
+		return spec, invalid{errors.New("no command was given")}
+	}
+	return spec, nil
+}
+
+// Exec runs a command and waits for it, waking the sandbox if need be. If the sandbox is suspended
+// meanwhile, Exec carries on after the next wake. If ctx ends, the command is killed.
+// A command that ran and failed is no error: see Exit.Code.
+func (s *Sandbox) Exec(ctx context.Context, cmd Command) (Exit, error) {
+	return s.exec(ctx, cmd, wakeOnce)
+}
+
+func (s *Sandbox) exec(ctx context.Context, cmd Command, w waking) (Exit, error) {
+	spec, err := cmd.spec()
+	if err != nil {
+		return Exit{}, err
+	}
+	if s.probe {
+		return Exit{}, s.execProbe(ctx, cmd, w)
+	}
+	exit, err := s.agent(w).Run(ctx, spec, agent.Streams(cmd.Streams))
+	return Exit(exit), err
+}
+
+// execProbe prints the probe guest's answer, for the commands that have one.
+func (s *Sandbox) execProbe(ctx context.Context, cmd Command, w waking) error {
+	r, err := s.read()
+	if err != nil {
+		return err
+	}
+	command, err := probe.Parse(cmd.Args, r.Memory)
+	if errors.Is(err, probe.ErrUnknownCommand) {
+		return fmt.Errorf("%w: %w", ErrCommandNotFound, err)
+	} else if err != nil {
+		return invalid{err}
+	}
+	var answer uint64
+	err = (&route{Sandbox: s, waking: w}).use(ctx, func() (err error) {
+		answer, err = s.dir.Probe(ctx, command)
+		return err
+	})
+	if err == nil && cmd.Stdout != nil && command.HasResult() {
+		_, err = fmt.Fprintln(cmd.Stdout, answer)
+	}
+	return err
+}
+
+// Output runs a command and returns its standard output. Any status but 0 is an error, with the command's standard error in it.
+func (s *Sandbox) Output(ctx context.Context, args ...string) ([]byte, error) {
+	var stdout, stderr bytes.Buffer
+	exit, err := s.Exec(ctx, Command{Args: args, Streams: Streams{Stdout: &stdout, Stderr: &stderr}})
+	if err == nil && exit.Code != 0 {
+		err = fmt.Errorf("%s: exit status %d: %s", args[0], exit.Code, wire.Printable(string(bytes.TrimSpace(stderr.Bytes()))))
+	}
+	return stdout.Bytes(), err
+}
+
+// Start starts a command and returns its id, for Attach and Signal. The command's Streams are not used.
+func (s *Sandbox) Start(ctx context.Context, cmd Command) (id string, err error) {
+	spec, err := cmd.spec()
+	if err != nil {
+		return "", err
+	}
+	spec.Detached, spec.Stdin = true, cmd.OpenStdin
+	return s.agent(alwaysWake).Start(ctx, spec)
+}
+
+// Attach replays a command's output from streams.Offset and follows it, through any number of
+// suspends, until the command ends. If ctx ends, the command runs on.
+func (s *Sandbox) Attach(ctx context.Context, id string, streams Streams) (Exit, error) {
+	exit, err := s.agent(wakeOnce).Attach(ctx, id, agent.Streams(streams))
+	return Exit(exit), err
+}
+
+// Signal sends a signal to a running command's process group.
+func (s *Sandbox) Signal(ctx context.Context, id string, signal syscall.Signal) error {
+	return s.agent(alwaysWake).Signal(ctx, id, signal)
+}
+
+// Processes lists the commands that are running, and the finished ones that are still kept, oldest first.
+func (s *Sandbox) Processes(ctx context.Context) ([]Process, error) {
+	procs, err := s.agent(alwaysWake).Procs(ctx)
+	list := make([]Process, len(procs))
+	for i, p := range procs {
+		list[i] = Process{ID: p.ID, PID: p.PID, Args: p.Args, Started: p.Started, Running: p.Running, Terminal: p.TTY, Stdin: p.Stdin, Exit: Exit(p.Exit)}
+	}
+	return list, err
+}

@@ -1,0 +1,157 @@
+// Package sandbox runs Linux sandboxes that can be frozen and woken in milliseconds.
+//
+// A Home is a folder of templates, sandboxes and snapshots. Each running sandbox is a process of
+// its own, which outlives the program that started it, and nothing else has to be running. Any
+// number of goroutines and programs may use one home at once: operations that change a sandbox
+// take turns.
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/prefix"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/template"
+)
+
+var (
+	// ErrNotFound reports that no sandbox has the given name, or that it has been removed.
+	ErrNotFound = errors.New("no such sandbox")
+	// ErrExists reports that a name is in use.
+	ErrExists = errors.New("the name is in use")
+	// ErrRunning is returned by Remove without force.
+	ErrRunning = errors.New("the sandbox is running")
+	// ErrCrashed is returned by every use of a crashed sandbox but Resume, Rollback and Remove.
+	ErrCrashed = errors.New("the sandbox has crashed")
+	// ErrInvalid is the cause of errors about names and options.
+	ErrInvalid = errors.New("invalid argument")
+)
+
+// invalid marks an error as the caller's mistake, and keeps its text.
+type invalid struct{ error }
+
+func (invalid) Is(target error) bool { return target == ErrInvalid }
+
+// Config says where things are. The zero Config is what vmmctl uses.
+type Config struct {
+	// Home is the folder. It defaults to $VMMCTL_HOME, and then to torpor in the user's data folder.
+	Home string
+	// Prefix is where Torpor is installed. It defaults to $TORPOR_PREFIX, and then to the
+	// installation of this program or of the vmmctl on PATH.
+	Prefix string
+	// Kernel is the bzImage or vmlinux for templates that name none. It defaults to $VMMCTL_KERNEL,
+	// and then to the host's own or the distribution's.
+	Kernel string
+	// Progress, if set, is told of each step of long work, and of warnings.
+	Progress func(string)
+}
+
+// Home is an open home. It holds no resource, so there is nothing to close.
+type Home struct {
+	dir       string
+	config    Config
+	store     *snapshot.Store
+	templates template.Catalog
+	prefix    func() (prefix.Prefix, error)
+}
+
+// Open returns a home, which is created on first use.
+func Open(config Config) (*Home, error) {
+	dir := cmp.Or(config.Home, os.Getenv("VMMCTL_HOME"))
+	if data := os.Getenv("XDG_DATA_HOME"); dir == "" && data != "" {
+		dir = filepath.Join(data, "torpor")
+	} else if dir == "" {
+		user, err := os.UserHomeDir()
+		if err != nil {
+			return nil, fmt.Errorf("set VMMCTL_HOME: %w", err)
+		}
+		dir = filepath.Join(user, ".local", "share", "torpor")
+	}
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return nil, err
+	}
+	if config.Progress == nil {
+		config.Progress = func(string) {}
+	}
+	h := &Home{dir: dir, config: config, templates: template.Catalog(filepath.Join(dir, "templates"))}
+	h.prefix = sync.OnceValues(func() (prefix.Prefix, error) { return prefix.Find(config.Prefix) })
+	if h.store, err = snapshot.Open(filepath.Join(dir, "store")); err != nil {
+		return nil, err
+	}
+	return h, nil
+}
+
+// Dir returns the home's absolute path.
+func (h *Home) Dir() string { return h.dir }
+
+// Store returns the home's snapshots, to list, tag, remove, verify, measure, export and import.
+// Collect them with Home.GC, which knows what sandboxes and templates still need.
+func (h *Home) Store() *snapshot.Store { return h.store }
+
+func (h *Home) sandboxes() string { return filepath.Join(h.dir, "sandboxes") }
+
+// subdir returns a folder of the home, and makes it durably if it is not there.
+func (h *Home) subdir(name string) (string, error) {
+	path := filepath.Join(h.dir, name)
+	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return path, err
+	}
+	if err := os.MkdirAll(path, 0o700); err != nil {
+		return "", err
+	}
+	return path, fsutil.Sync(h.dir)
+}
+
+// Get returns the named sandbox. It does not wake it.
+func (h *Home) Get(name string) (*Sandbox, error) {
+	if err := checkStoredName(name); err != nil {
+		return nil, err
+	}
+	s := h.handle(name)
+	r, err := s.read()
+	if err != nil {
+		return nil, err
+	}
+	s.id, s.probe = r.ID, r.Probe
+	return s, nil
+}
+
+// names returns the folders of sandboxes, in order. Some may be half made, or half removed.
+func (h *Home) names() (names []string, err error) {
+	entries, err := os.ReadDir(h.sandboxes())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		if entry.IsDir() {
+			names = append(names, entry.Name())
+		}
+	}
+	return names, err
+}
+
+// List describes every sandbox, by name. If some cannot be read, it returns the others and an error.
+func (h *Home) List(ctx context.Context) ([]Info, error) {
+	names, err := h.names()
+	list := make([]Info, 0, len(names))
+	for _, name := range names {
+		if ctx.Err() != nil {
+			return list, ctx.Err()
+		}
+		if info, infoErr := h.handle(name).Info(); infoErr == nil {
+			list = append(list, info)
+		} else if !errors.Is(infoErr, ErrNotFound) {
+			err = errors.Join(err, infoErr)
+		}
+	}
+	return list, err
+}

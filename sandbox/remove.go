@@ -1,0 +1,129 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/keeper/keeperctl"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// Remove destroys the sandbox and its disk. Its snapshots stay. A running sandbox needs force.
+func (s *Sandbox) Remove(ctx context.Context, force bool) error {
+	unlock, err := fsutil.LockDir(ctx, string(s.dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return s.notFound()
+	} else if err != nil {
+		return err
+	}
+	defer unlock()
+	// Force also removes a sandbox whose record cannot be read.
+	if _, err := s.read(); errors.Is(err, ErrNotFound) || err != nil && !force {
+		return err
+	}
+	if status, err := s.dir.Status(); !force && (err != nil || status.Running) {
+		return errors.Join(err, fmt.Errorf("%s: %w: suspend it first, or force its removal", s.name, ErrRunning))
+	}
+	return s.destroy(ctx)
+}
+
+// Remove is Sandbox.Remove by name, which with force also works when Get does not.
+func (h *Home) Remove(ctx context.Context, name string, force bool) error {
+	if err := checkStoredName(name); err != nil {
+		return err
+	}
+	return h.handle(name).Remove(ctx, force)
+}
+
+// destroy removes a locked sandbox, or what there is of it.
+func (s *Sandbox) destroy(ctx context.Context) error {
+	if err := s.dir.Kill(ctx); err != nil {
+		return err
+	}
+	// The record goes first, and for good: without its disk, a sandbox would look suspended at an old snapshot.
+	if err := os.Remove(s.recordPath()); err == nil {
+		if err := fsutil.Sync(string(s.dir)); err != nil {
+			return err
+		}
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return errors.Join(os.RemoveAll(string(s.dir)), keeperctl.Sync(ctx, s.home.dir, "", s.name, true))
+}
+
+// GC deletes the snapshots and the data that nothing needs. What sandboxes and templates
+// stand on always stays, whatever opts says. It is safe beside any other operation.
+func (h *Home) GC(ctx context.Context, opts snapshot.GCOptions) (snapshot.GCReport, error) {
+	if !opts.DryRun {
+		if err := h.sweep(ctx); err != nil {
+			return snapshot.GCReport{}, err
+		}
+	}
+	extra := opts.Keep
+	opts.Keep = func() ([]snapshot.ID, error) {
+		ids, err := h.roots()
+		if err != nil || extra == nil {
+			return ids, err
+		}
+		more, err := extra()
+		return append(ids, more...), err
+	}
+	return h.store.GC(ctx, opts)
+}
+
+// roots fails if anything cannot be read, since what that needs is then unknown.
+func (h *Home) roots() (ids []snapshot.ID, err error) {
+	templates, err := h.templates.List()
+	if err != nil {
+		return nil, err
+	}
+	for _, t := range templates {
+		ids = append(ids, t.Snapshot)
+	}
+	names, err := h.names()
+	for _, name := range names {
+		s := h.handle(name)
+		// In this order, since a reboot moves the record to the origin.
+		origin, originErr := s.dir.Origin()
+		r, readErr := s.read()
+		if errors.Is(readErr, ErrNotFound) {
+			continue
+		}
+		if err := errors.Join(originErr, readErr); err != nil {
+			return nil, fmt.Errorf("sandbox %s: %w", name, err)
+		}
+		if ids = append(ids, r.Snapshot); origin != "" {
+			ids = append(ids, origin)
+		}
+	}
+	return ids, err
+}
+
+// sweep removes what killed programs left: folders with no record, and unfinished builds of templates.
+func (h *Home) sweep(ctx context.Context) error {
+	names, err := h.names()
+	onlyIfFree, cancel := context.WithCancel(ctx)
+	cancel()
+	for _, name := range names {
+		s := h.handle(name)
+		abandoned := func() bool {
+			_, err := os.Lstat(s.recordPath())
+			return errors.Is(err, fs.ErrNotExist) || strings.HasPrefix(name, builderPrefix)
+		}
+		if !abandoned() {
+			continue
+		}
+		if unlock, busy := fsutil.LockDir(onlyIfFree, string(s.dir)); busy == nil {
+			if abandoned() {
+				err = errors.Join(err, s.destroy(ctx))
+			}
+			unlock()
+		}
+	}
+	return err
+}

@@ -1,0 +1,223 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/wire"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const (
+	recordFile    = "sandbox.json"
+	recordVersion = 1
+	crashLines    = 20
+)
+
+// State is what a sandbox is doing.
+type State string
+
+// The states. A suspended sandbox has no process. A crashed one has its disk, as of its last fsync or later.
+const (
+	Running   State = "running"
+	Suspended State = "suspended"
+	Crashed   State = "crashed"
+)
+
+// Info describes a sandbox.
+type Info struct {
+	Name  string `json:"name"`
+	State State  `json:"state"`
+	// PID is the VM's process, or 0 if there is none.
+	PID int `json:"pid"`
+	// ID is random, and is also the guest's machine id. A name can be used again; an ID never is.
+	ID string `json:"id"`
+	// Lineage is shared with the sandboxes that this one was restored or forked from.
+	Lineage string `json:"lineage"`
+	// Epoch rises whenever the machine stops being the continuation of what it was: at a rollback or a reboot.
+	Epoch    int       `json:"epoch"`
+	Template string    `json:"template"`
+	Created  time.Time `json:"created"`
+	CPUs     int       `json:"cpus"`
+	Memory   int64     `json:"memory"`
+	Probe    bool      `json:"probe,omitempty"`
+	// Snapshot is the newest that it was started from or saved to. A suspended sandbox is this snapshot.
+	Snapshot snapshot.ID `json:"snapshot"`
+	Volumes  []Volume    `json:"volumes,omitempty"`
+	Egress   []string    `json:"egress,omitempty"`
+	Ports    []string    `json:"ports,omitempty"`
+	// Error says why a crashed sandbox did so, and Console holds the last lines that it printed.
+	Error   string   `json:"error,omitempty"`
+	Console []string `json:"console,omitempty"`
+}
+
+// record is what a sandbox's folder says of it. The state is no part of it: package vmproc tells that.
+type record struct {
+	Version int `json:"version"`
+	identity
+	Created  time.Time   `json:"created"`
+	CPUs     int         `json:"cpus"`
+	Memory   int64       `json:"memory"`
+	Probe    bool        `json:"probe,omitempty"`
+	Snapshot snapshot.ID `json:"snapshot"`
+	Ports    []string    `json:"ports,omitempty"`
+}
+
+// identity is the part of a record that the sandbox's snapshots carry.
+type identity struct {
+	ID       string `json:"id"`
+	Lineage  string `json:"lineage"`
+	Epoch    int    `json:"epoch"`
+	Template string `json:"template"`
+	access
+}
+
+// Sandbox is a handle on a sandbox. It is safe for concurrent use, and holds no resource.
+type Sandbox struct {
+	home  *Home
+	name  string
+	dir   vmproc.Dir
+	id    string // empty for whichever sandbox has the name
+	probe bool
+	woke  Wake
+}
+
+func (h *Home) handle(name string) *Sandbox {
+	return &Sandbox{home: h, name: name, dir: vmproc.Dir(filepath.Join(h.sandboxes(), name))}
+}
+
+// Name returns the sandbox's name.
+func (s *Sandbox) Name() string { return s.name }
+
+// Woke describes the start of a sandbox that Create, Restore or Fork returned.
+func (s *Sandbox) Woke() Wake { return s.woke }
+
+func (s *Sandbox) recordPath() string { return filepath.Join(string(s.dir), recordFile) }
+
+func (s *Sandbox) notFound() error { return fmt.Errorf("%w: %q", ErrNotFound, s.name) }
+
+func (s *Sandbox) read() (*record, error) {
+	r := new(record)
+	err := fsutil.ReadJSON(s.recordPath(), r, recordVersion)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && s.id != "" && r.ID != s.id {
+		return nil, s.notFound()
+	}
+	return r, err
+}
+
+func (s *Sandbox) write(r *record) error { return fsutil.WriteJSON(s.recordPath(), r, true) }
+
+// locked runs f once no other operation is changing the sandbox.
+func (s *Sandbox) locked(ctx context.Context, f func(*record, vmproc.Status) error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	unlock, err := fsutil.LockDir(ctx, string(s.dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return s.notFound()
+	} else if err != nil {
+		return err
+	}
+	defer unlock()
+	r, err := s.read()
+	if err != nil {
+		return err
+	}
+	status, err := s.dir.Status()
+	if err != nil {
+		return err
+	}
+	return f(r, status)
+}
+
+// Info describes the sandbox as it is now. It never waits for another operation.
+func (s *Sandbox) Info() (Info, error) {
+	r, err := s.read()
+	if err != nil {
+		return Info{}, err
+	}
+	status, err := s.dir.Status()
+	info := Info{
+		Name: s.name, State: Suspended, PID: status.PID, ID: r.ID, Lineage: r.Lineage, Epoch: r.Epoch, Template: r.Template,
+		Created: r.Created, CPUs: r.CPUs, Memory: r.Memory, Probe: r.Probe, Snapshot: r.Snapshot,
+		Volumes: r.Volumes, Egress: r.Egress, Ports: r.Ports,
+	}
+	if status.Running {
+		info.State = Running
+	} else if status.Crashed {
+		info.State, info.Error, info.Console = Crashed, status.Error, s.lastLines()
+	}
+	return info, err
+}
+
+// Logs returns the newest part, at most 1 MiB, of what the guest has printed on its console.
+func (s *Sandbox) Logs() ([]byte, error) {
+	if _, err := s.read(); err != nil {
+		return nil, err
+	}
+	return s.dir.Console()
+}
+
+// lastLines returns the end of the console, made safe to print.
+func (s *Sandbox) lastLines() []string {
+	log, _ := s.dir.Console() // they only add to another error
+	var lines []string
+	for line := range bytes.Lines(log[max(0, len(log)-16<<10):]) {
+		if line = bytes.TrimSpace(line); len(line) > 0 {
+			lines = append(lines, wire.Printable(string(line)))
+		}
+	}
+	last := lines[max(0, len(lines)-crashLines):]
+	// A panic's cause comes before a stack trace that would push it out of sight.
+	for _, line := range lines[:len(lines)-len(last)] {
+		if strings.Contains(line, "Kernel panic") {
+			return append([]string{line, "..."}, last...)
+		}
+	}
+	return last
+}
+
+// withConsole adds the console's last lines to an error.
+func (s *Sandbox) withConsole(err error) error {
+	if lines := s.lastLines(); len(lines) > 0 {
+		return fmt.Errorf("%w\nthe console's last lines:\n  %s", err, strings.Join(lines, "\n  "))
+	}
+	return err
+}
+
+func (s *Sandbox) crashed(status vmproc.Status) error {
+	return s.withConsole(fmt.Errorf("%s: %w: %s (resume boots it from its disk, and rollback returns it to a snapshot)", s.name, ErrCrashed, status.Error))
+}
+
+// Stats describes a running sandbox. Counts are since its last wake.
+type Stats struct {
+	// PortExits and MMIOExits count the guest's accesses to its devices.
+	PortExits uint64 `json:"port_exits"`
+	MMIOExits uint64 `json:"mmio_exits"`
+	// Faults were served through userfaultfd, and MissingPages have yet to be loaded.
+	Faults       int64 `json:"faults"`
+	MissingPages int64 `json:"missing_pages"`
+	// Clients are the commands and copies that someone is waiting on. Idle is the time since the last ended.
+	Clients int           `json:"clients"`
+	Idle    time.Duration `json:"idle_ns"`
+	// Locks is set while the guest holds, or waits for, a lock on a volume.
+	Locks bool `json:"locks"`
+}
+
+// Stats fails unless the sandbox is running.
+func (s *Sandbox) Stats(ctx context.Context) (Stats, error) {
+	v, err := s.dir.Stats(ctx)
+	if errors.Is(err, vmproc.ErrGone) {
+		err = fmt.Errorf("%s is not running", s.name)
+	}
+	return Stats{PortExits: v.PortExits, MMIOExits: v.MMIOExits, Faults: v.Faults, MissingPages: v.MissingPages,
+		Clients: v.Clients, Idle: time.Duration(v.IdleNanos), Locks: v.Locks}, err
+}

@@ -1,0 +1,151 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// Snapshot is a snapshot that was just taken, and what it cost.
+type Snapshot struct {
+	snapshot.Info
+	// Pause is how long the guest was stopped, and Total how long until the snapshot was durable.
+	Pause, Total time.Duration
+	// Pages counts the pages of RAM and disk that had to be looked at.
+	Pages int64
+}
+
+// Snapshot saves one instant of the sandbox, and returns once that is durable. A running sandbox
+// keeps running, also if it fails; a suspended one is not woken. tag may be empty.
+func (s *Sandbox) Snapshot(ctx context.Context, tag string) (taken Snapshot, err error) {
+	began := time.Now()
+	if tag != "" {
+		if err := snapshot.CheckTag(tag); err != nil {
+			return taken, invalid{err}
+		}
+	}
+	err = s.locked(ctx, func(r *record, status vmproc.Status) (err error) {
+		meta := snapshot.Meta{Sandbox: s.name, Tag: tag}
+		if taken, err = s.capture(ctx, r, status, meta, false); errors.Is(err, errAsleep) {
+			taken.Info, err = s.relist(ctx, r, meta)
+		}
+		return err
+	})
+	taken.Total = time.Since(began)
+	return taken, err
+}
+
+// Suspend saves the sandbox and ends its process, so that it costs only storage. If it fails, the
+// sandbox runs on. Using the sandbox wakes it. Suspending one that is suspended does nothing.
+func (s *Sandbox) Suspend(ctx context.Context) (taken Snapshot, err error) {
+	began := time.Now()
+	err = s.locked(ctx, func(r *record, status vmproc.Status) (err error) {
+		taken, err = s.suspend(ctx, r, status)
+		return err
+	})
+	taken.Total = time.Since(began)
+	return taken, err
+}
+
+func (s *Sandbox) suspend(ctx context.Context, r *record, status vmproc.Status) (taken Snapshot, err error) {
+	switch taken, err = s.capture(ctx, r, status, snapshot.Meta{Sandbox: s.name, Unlisted: true}, true); {
+	case errors.Is(err, errAsleep):
+		taken.Info, err = s.home.store.Info(r.Snapshot)
+		return taken, err
+	case err != nil:
+		return taken, err
+	}
+	// The guest has not run since the snapshot, so a process that was killed just now has lost nothing.
+	if status, err = s.afterExit(context.WithoutCancel(ctx)); err == nil && status.Crashed {
+		err = s.dir.DropDisk()
+	}
+	return taken, err
+}
+
+// errAsleep says that there is nothing to capture: the sandbox is its snapshot.
+var errAsleep = errors.New("the sandbox is suspended")
+
+// capture commits the changes of a locked sandbox, and makes the result its snapshot.
+func (s *Sandbox) capture(ctx context.Context, r *record, status vmproc.Status, meta snapshot.Meta, suspend bool) (taken Snapshot, err error) {
+	if status.Running {
+		if taken, err = s.commit(ctx, r, meta, suspend); !errors.Is(err, vmproc.ErrGone) {
+			if err != nil {
+				err = fmt.Errorf("snapshot of %s: %w", s.name, err)
+			}
+			return taken, err
+		}
+		if status, err = s.afterExit(ctx); err != nil {
+			return taken, err
+		}
+	}
+	if status.Crashed {
+		return taken, s.crashed(status)
+	}
+	return taken, errAsleep
+}
+
+func (s *Sandbox) commit(ctx context.Context, r *record, meta snapshot.Meta, suspend bool) (taken Snapshot, err error) {
+	l := labels{identity: r.identity}
+	if meta.Base { // each sandbox made from a template begins a lineage, with access of its own
+		l.identity = identity{Template: r.Template}
+	}
+	if l.Grant, err = s.home.grant(l.access); err != nil {
+		return taken, err
+	}
+	header := vmproto.Header{}
+	if header.Labels, err = json.Marshal(l); err != nil {
+		return taken, err
+	}
+	w, err := s.home.store.Begin(ctx, r.Snapshot)
+	if err != nil {
+		return taken, err
+	}
+	defer func() { err = errors.Join(err, w.Close()) }()
+	err = s.dir.Capture(ctx, w, r.Memory, suspend, func(saved *vmproto.Saved) (err error) {
+		header.Spec, taken.Pause, taken.Pages = saved.Spec, time.Duration(saved.PauseNanos), saved.Pages
+		if meta.State, err = vmproto.JoinState(header, saved.Machine); err != nil {
+			return err
+		}
+		if taken.Info, err = w.Commit(meta); err != nil {
+			return err
+		}
+		if len(saved.WorkingSet) > 0 {
+			_ = s.home.store.SaveWorkingSet(taken.ID, saved.WorkingSet) // only advice for its wake
+		}
+		// The process forgets its changes only after this. If we die in between it sends
+		// them again next time, which is as right over the new parent as over the old.
+		r.Snapshot = taken.ID
+		return s.write(r)
+	})
+	return taken, err
+}
+
+// relist commits a suspended sandbox's snapshot again, under a new id. That stores no page.
+func (s *Sandbox) relist(ctx context.Context, r *record, meta snapshot.Meta) (info snapshot.Info, err error) {
+	store := s.home.store
+	image, err := store.Load(r.Snapshot)
+	if err != nil {
+		return info, err
+	}
+	defer image.Close()
+	w, err := store.Begin(ctx, r.Snapshot)
+	if err != nil {
+		return info, err
+	}
+	defer func() { err = errors.Join(err, w.Close()) }()
+	meta.State = image.State
+	if info, err = w.Commit(meta); err != nil {
+		return info, err
+	}
+	if pages := store.WorkingSet(r.Snapshot); len(pages) > 0 {
+		_ = store.SaveWorkingSet(info.ID, pages) // only advice for its wake
+	}
+	r.Snapshot = info.ID
+	return info, s.write(r)
+}

@@ -1,0 +1,156 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/wire"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/template"
+)
+
+const (
+	baseTemplate = "base"
+	// builderPrefix begins the name of the sandbox that builds a template. No user's name can.
+	builderPrefix = "_build-"
+)
+
+// Templates describes every template, by name.
+func (h *Home) Templates() ([]template.Info, error) { return h.templates.List() }
+
+// RemoveTemplate forgets a template. Sandboxes and snapshots that were made from it are unharmed.
+func (h *Home) RemoveTemplate(name string) error { return h.templates.Remove(name) }
+
+// BuildTemplate boots a guest, sets it up and freezes it. It replaces any template of that name once it has succeeded.
+func (h *Home) BuildTemplate(ctx context.Context, spec template.Spec) (template.Info, error) {
+	return h.build(ctx, spec, true)
+}
+
+func (h *Home) ensureBase(ctx context.Context) error {
+	_, err := h.templates.Get(baseTemplate)
+	if errors.Is(err, template.ErrNotFound) {
+		_, err = h.build(ctx, template.Spec{Name: baseTemplate}, false)
+	}
+	return err
+}
+
+func (h *Home) build(ctx context.Context, spec template.Spec, replace bool) (info template.Info, err error) {
+	if err := fsutil.CheckName("template", spec.Name); err != nil {
+		return info, invalid{err}
+	}
+	if _, err := (access{Egress: spec.Egress}).checked(); err != nil {
+		return info, err
+	}
+	if !spec.Probe {
+		if err := h.checkHost(); err != nil {
+			return info, err
+		}
+	}
+	// The builder's lock makes builds of one name take turns. Any builder that is there by then is a dead one.
+	s := h.handle(builderPrefix + spec.Name)
+	unlock, err := s.claim(ctx)
+	for errors.Is(err, ErrExists) {
+		if err = s.Remove(ctx, true); err == nil || errors.Is(err, ErrNotFound) {
+			unlock, err = s.claim(ctx)
+		}
+	}
+	if err != nil {
+		return info, err
+	}
+	defer unlock()
+	defer func() { err = errors.Join(err, s.destroy(context.WithoutCancel(ctx))) }()
+	if info, err := h.templates.Get(spec.Name); err == nil && !replace {
+		return info, nil
+	}
+	if info, err = s.buildTemplate(ctx, spec); err != nil {
+		err = fmt.Errorf("build template %s: %w", spec.Name, err)
+	}
+	return info, err
+}
+
+// buildTemplate runs in a builder whose folder is claimed.
+func (s *Sandbox) buildTemplate(ctx context.Context, spec template.Spec) (template.Info, error) {
+	h := s.home
+	installed, err := h.prefix()
+	if err != nil {
+		return template.Info{}, err
+	}
+	spec.Kernel = cmp.Or(spec.Kernel, h.config.Kernel)
+	var seed *template.Seed
+	opts := Options{Template: spec.Name, Egress: spec.Egress, WakeOptions: WakeOptions{Reboot: true}}
+	r, err := s.populate(ctx, opts, time.Now(), func() (_ snapshot.ID, err error) {
+		builder := template.Builder{Store: h.store, Prefix: string(installed), Scratch: string(s.dir), Progress: h.config.Progress}
+		if seed, err = builder.Seed(ctx, spec); err != nil {
+			return "", err
+		}
+		h.config.Progress("booting template " + spec.Name)
+		return seed.Info.Snapshot, nil
+	})
+	if err != nil {
+		return template.Info{}, err
+	}
+	if err := s.setUp(ctx, spec, seed); err != nil {
+		return template.Info{}, err
+	}
+	h.config.Progress("freezing template " + spec.Name)
+	// gc must not look while the builder's reference to the snapshot turns into the catalog's.
+	release, err := h.store.Hold(ctx)
+	if err != nil {
+		return template.Info{}, err
+	}
+	defer release()
+	taken, err := s.capture(ctx, r, vmproc.Status{Running: true}, snapshot.Meta{Base: true, Unlisted: true}, true)
+	if err != nil {
+		return template.Info{}, err
+	}
+	info := seed.Info
+	info.Snapshot, info.Created = taken.ID, taken.Created
+	if err := h.unpack(ctx, taken.ID); err != nil {
+		return template.Info{}, err
+	}
+	return info, h.templates.Put(info)
+}
+
+func (s *Sandbox) setUp(ctx context.Context, spec template.Spec, seed *template.Seed) error {
+	if !spec.Probe {
+		if err := s.agent(neverWake).Configure(ctx, wire.Defaults{Env: seed.Env, Dir: seed.Dir, User: seed.User}); err != nil {
+			return err
+		}
+	}
+	for _, line := range spec.Run {
+		s.home.config.Progress("running " + line)
+		cmd := Command{Args: []string{"/bin/sh", "-c", line}, User: "0", Streams: Streams{Stdout: spec.Output, Stderr: spec.Output}}
+		if spec.Probe {
+			cmd.Args = strings.Fields(line)
+		}
+		if exit, err := s.exec(ctx, cmd, neverWake); err != nil {
+			return fmt.Errorf("run %q: %w", line, err)
+		} else if exit.Code != 0 {
+			return fmt.Errorf("run %q: exit status %d", line, exit.Code)
+		}
+	}
+	if spec.Probe {
+		return nil
+	}
+	return s.agent(neverWake).Settle(ctx)
+}
+
+// unpack makes a template's memory file now, so that its first sandbox starts as quickly as the rest.
+func (h *Home) unpack(ctx context.Context, id snapshot.ID) error {
+	image, err := h.store.Load(id)
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	plan, err := vmproc.NewPlan(ctx, h.store, image, vmproc.Mapped)
+	if err != nil {
+		return err
+	}
+	return plan.Close()
+}

@@ -1,0 +1,242 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/keeper/keeperctl"
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/internal/wire"
+	"github.com/torpor/torpor/memmap"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// Paging says how a snapshot's own pages reach the guest. Its template's pages are mapped, and shared, either way.
+type Paging string
+
+const (
+	// PagingAuto maps what is unpacked already or is about to be shared, and otherwise loads on demand if it may.
+	PagingAuto Paging = "auto"
+	// PagingMmap unpacks them once, and maps them copy-on-write: clones share them.
+	PagingMmap Paging = "mmap"
+	// PagingUffd loads them as they are touched, through userfaultfd, with no unpacking first.
+	PagingUffd Paging = "uffd"
+)
+
+func (p Paging) check() error {
+	if p != "" && p != PagingAuto && p != PagingMmap && p != PagingUffd {
+		return invalid{fmt.Errorf("unknown paging %q: use auto, mmap or uffd", p)}
+	}
+	return nil
+}
+
+// ErrIncompatibleCPU reports that a snapshot relies on something that this host's CPU lacks.
+// WakeOptions.Reboot is the way out.
+var ErrIncompatibleCPU = vmproc.ErrIncompatibleCPU
+
+// WakeOptions say how a sandbox comes to run.
+type WakeOptions struct {
+	Paging Paging
+	// Reboot boots the snapshot's disk, and gives up its processes and its RAM.
+	Reboot bool
+}
+
+// Wake describes how a sandbox came to run.
+type Wake struct {
+	// Ready is the time from the call until the guest had answered. It is zero if the sandbox was running already.
+	Ready time.Duration
+	// Paging is the one that was used. It is empty after a reboot.
+	Paging Paging
+	// Rebooted says that the guest was booted from its disk, so that its processes were lost.
+	Rebooted bool
+	// Phases add up to Ready. Their names may change between releases.
+	Phases []Phase
+}
+
+// Phase is a step of a wake.
+type Phase struct {
+	Name string        `json:"name"`
+	Took time.Duration `json:"ns"`
+}
+
+// Resume makes the sandbox run, and returns once its guest has answered. A suspended sandbox carries
+// on where it was. A crashed one boots from its disk: see Wake.Rebooted. A running one is left as it is.
+func (s *Sandbox) Resume(ctx context.Context, opts WakeOptions) (Wake, error) {
+	return s.resume(ctx, opts, true)
+}
+
+func (s *Sandbox) resume(ctx context.Context, opts WakeOptions, evenIfCrashed bool) (woke Wake, err error) {
+	began := time.Now()
+	if err := opts.Paging.check(); err != nil {
+		return woke, err
+	}
+	err = s.locked(ctx, func(r *record, status vmproc.Status) (err error) {
+		if status.Running {
+			if _, err = s.dir.Stats(ctx); !errors.Is(err, vmproc.ErrGone) { // it answers once the guest has
+				return err
+			}
+			if status, err = s.afterExit(ctx); err != nil {
+				return err
+			}
+		}
+		if status.Crashed && !evenIfCrashed {
+			return s.crashed(status)
+		}
+		if opts.Reboot = opts.Reboot || status.Crashed; opts.Reboot {
+			if err := s.newEpoch(r, status); err != nil {
+				return err
+			}
+		}
+		woke, err = s.startAgain(ctx, r, opts, began)
+		return err
+	})
+	return woke, err
+}
+
+// afterExit waits for a process that is ending, and returns what it left.
+func (s *Sandbox) afterExit(ctx context.Context) (vmproc.Status, error) {
+	if err := s.dir.Wait(ctx); err != nil {
+		return vmproc.Status{}, err
+	}
+	return s.dir.Status()
+}
+
+// newEpoch prepares for a reboot. A crashed sandbox's layer lies over the snapshot that it was
+// started from, which need not be its newest.
+func (s *Sandbox) newEpoch(r *record, status vmproc.Status) (err error) {
+	if status.Crashed {
+		if r.Snapshot, err = s.dir.Origin(); err != nil {
+			return err
+		}
+	}
+	r.Epoch++
+	return s.write(r)
+}
+
+func (s *Sandbox) startAgain(ctx context.Context, r *record, opts WakeOptions, began time.Time) (Wake, error) {
+	image, err := s.home.store.Load(r.Snapshot)
+	if err != nil {
+		return Wake{}, err
+	}
+	defer image.Close()
+	return s.start(ctx, r, image, opts, began)
+}
+
+// start runs the locked sandbox from image, and meanwhile syncs its files and any others that are named.
+func (s *Sandbox) start(ctx context.Context, r *record, image *snapshot.Image, opts WakeOptions, began time.Time, sync ...string) (Wake, error) {
+	installed, err := s.home.prefix()
+	if err != nil {
+		return Wake{}, err
+	}
+	if !r.Probe {
+		if err := s.home.checkHost(); err != nil {
+			return Wake{}, err
+		}
+	}
+	plan, woke, err := s.plan(ctx, r, image, opts)
+	if err != nil {
+		return Wake{}, err
+	}
+	defer plan.Close()
+	planned := time.Now()
+	starting, err := s.dir.Start(vmproc.Launch{Program: installed.VM(), Plan: plan, CPUs: r.CPUs})
+	if err != nil {
+		return Wake{}, err
+	}
+	synced := make(chan error, 1)
+	go func() { synced <- fsutil.Sync(append(s.dir.Durable(), sync...)...) }()
+	ready, err := starting.Wait(ctx)
+	answered := time.Now()
+	if err = errors.Join(s.explain(err, image.ID), <-synced); err != nil {
+		return Wake{}, err
+	}
+	if len(ready.Faulted) > 0 && len(plan.Config.Prefetch) == 0 {
+		_ = s.home.store.SaveWorkingSet(image.ID, ready.Faulted) // only advice for the next wake
+	}
+	if !r.Probe {
+		if err := keeperctl.Sync(ctx, s.home.dir, installed.Keeper(), s.name, len(r.Ports) > 0); err != nil {
+			return Wake{}, err
+		}
+	}
+	woke.Ready = time.Since(began)
+	woke.Phases = phases(ready.Phases, planned.Sub(began), answered.Sub(planned), woke.Ready)
+	for _, warning := range ready.Warnings {
+		s.home.config.Progress(s.name + ": " + warning)
+	}
+	return woke, nil
+}
+
+func (s *Sandbox) explain(err error, id snapshot.ID) error {
+	switch {
+	case err == nil || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded):
+		return err
+	case errors.Is(err, ErrIncompatibleCPU):
+		return fmt.Errorf("snapshot %s: %w; --reboot boots its disk, and gives up its processes", id, err)
+	}
+	return s.withConsole(fmt.Errorf("start %s from snapshot %s: %w", s.name, id, err))
+}
+
+// phases puts the process's own steps among ours. What it does not account for was its start-up.
+func phases(inner []vmproto.Phase, prepare, process, total time.Duration) []Phase {
+	list := []Phase{{"open store", prepare}, {"start process", process}}
+	for _, p := range inner {
+		list = append(list, Phase{p.Name, time.Duration(p.Nanos)})
+		list[1].Took -= time.Duration(p.Nanos)
+	}
+	return append(list, Phase{"make durable", total - prepare - process})
+}
+
+func (s *Sandbox) plan(ctx context.Context, r *record, image *snapshot.Image, opts WakeOptions) (*vmproc.Plan, Wake, error) {
+	_, from, err := readLabels(image)
+	if err != nil {
+		return nil, Wake{}, err
+	}
+	woke, mode := Wake{Rebooted: true}, vmproc.Boot
+	if !opts.Reboot {
+		if woke, mode = (Wake{Paging: s.choosePaging(image, opts.Paging)}), vmproc.Mapped; woke.Paging == PagingUffd {
+			mode = vmproc.OnDemand
+		}
+	}
+	plan, err := vmproc.NewPlan(ctx, s.home.store, image, mode)
+	if err != nil {
+		return nil, woke, err
+	}
+	plan.Config.Wake = wire.Wake{Hostname: strings.TrimPrefix(s.name, builderPrefix), MachineID: r.ID,
+		NewIdentity: opts.Reboot || from.ID != r.ID || from.Epoch != r.Epoch}
+	if err := r.openVolumes(&plan.Config, &plan.Files); err != nil {
+		return nil, woke, errors.Join(err, plan.Close())
+	}
+	return plan, woke, nil
+}
+
+func (s *Sandbox) choosePaging(image *snapshot.Image, asked Paging) Paging {
+	switch {
+	case asked == PagingMmap || asked == PagingUffd:
+		return asked
+	case len(image.Layout.OwnExtents) == 0 || s.home.store.HasOwnFile(image.ID) || memmap.CanPage() != nil:
+		return PagingMmap
+	case s.hasRunningTwin(image.ID):
+		return PagingMmap
+	}
+	return PagingUffd
+}
+
+// hasRunningTwin reports whether another sandbox is running from a snapshot, so that clones of it are
+// being made and should share its pages. Only a listed snapshot can be restored again and again.
+func (s *Sandbox) hasRunningTwin(id snapshot.ID) bool {
+	if info, err := s.home.store.Info(id); err != nil || info.Unlisted {
+		return false
+	}
+	names, _ := s.home.names() // the answer is only a hint
+	for _, name := range names {
+		if origin, _ := s.home.handle(name).dir.Origin(); origin == id && name != s.name {
+			return true
+		}
+	}
+	return false
+}

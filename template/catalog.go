@@ -1,0 +1,103 @@
+package template
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const recordVersion = 1
+
+// ErrNotFound reports that no template has the given name.
+var ErrNotFound = errors.New("no such template")
+
+// Info describes a template.
+type Info struct {
+	Name     string      `json:"name"`
+	Snapshot snapshot.ID `json:"snapshot"`
+	Created  time.Time   `json:"created"`
+	// Source names the root filesystem, and Kernel is the kernel's release.
+	Source   string `json:"source"`
+	Kernel   string `json:"kernel,omitempty"`
+	CPUs     int    `json:"cpus"`
+	Memory   int64  `json:"memory"`
+	Disk     int64  `json:"disk"`
+	Baseline string `json:"baseline,omitempty"`
+	Probe    bool   `json:"probe,omitempty"`
+}
+
+type record struct {
+	Version int `json:"version"`
+	Info
+}
+
+// Catalog is the path of a folder that gives templates their names.
+type Catalog string
+
+func (c Catalog) path(name string) string { return filepath.Join(string(c), name+".json") }
+
+// Get describes one template.
+func (c Catalog) Get(name string) (Info, error) {
+	if err := fsutil.CheckName("template", name); err != nil {
+		return Info{}, err
+	}
+	var r record
+	err := fsutil.ReadJSON(c.path(name), &r, recordVersion)
+	return r.Info, missing(err, name)
+}
+
+func missing(err error, name string) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w: %q", ErrNotFound, name)
+	}
+	return err
+}
+
+// List describes every template, by name. If some cannot be read, it returns the others and an error.
+func (c Catalog) List() (list []Info, err error) {
+	entries, err := os.ReadDir(string(c))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		name, ok := strings.CutSuffix(entry.Name(), ".json")
+		if !ok {
+			continue
+		}
+		if info, getErr := c.Get(name); getErr == nil {
+			list = append(list, info)
+		} else if !errors.Is(getErr, ErrNotFound) {
+			err = errors.Join(err, getErr)
+		}
+	}
+	return list, err
+}
+
+// Put records a template, in place of any of that name. Calls for one name must take turns.
+func (c Catalog) Put(info Info) error {
+	if err := errors.Join(fsutil.CheckName("template", info.Name), os.MkdirAll(string(c), 0o700)); err != nil {
+		return err
+	}
+	if err := fsutil.WriteJSON(c.path(info.Name), record{recordVersion, info}, true); err != nil {
+		return err
+	}
+	return fsutil.Sync(filepath.Dir(string(c)))
+}
+
+// Remove forgets a template. Sandboxes and snapshots that were made from it are unharmed.
+func (c Catalog) Remove(name string) error {
+	if err := fsutil.CheckName("template", name); err != nil {
+		return err
+	}
+	if err := os.Remove(c.path(name)); err != nil {
+		return missing(err, name)
+	}
+	return fsutil.Sync(string(c))
+}

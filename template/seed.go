@@ -1,0 +1,174 @@
+package template
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/kernel"
+	"github.com/torpor/torpor/internal/prefix"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/rootfs"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/vmm"
+)
+
+const cmdline = "console=ttyS0 quiet panic=-1 pci=off cryptomgr.notests swiotlb=noforce audit=0" +
+	// An idle guest should have no timer to serve.
+	" nowatchdog tsc=nowatchdog" +
+	// A huge page turns one touched byte into 2 MiB of host memory.
+	" transparent_hugepage=madvise" +
+	// Report free blocks from 64 KiB up, and not only those of 2 MiB.
+	" page_reporting.page_reporting_order=4"
+
+// Seed is a snapshot of a machine that has never run: a kernel, an initramfs and disks, with no RAM.
+type Seed struct {
+	// Info is the template to be. Its Snapshot is the seed's.
+	Info Info
+	// Env, Dir and User are how an OCI image wants its commands run.
+	Env       []string
+	Dir, User string
+}
+
+// Builder makes seeds.
+type Builder struct {
+	Store *snapshot.Store
+	// Prefix is where Torpor is installed, and Scratch a folder for large temporary files.
+	Prefix, Scratch string
+	Progress        func(string)
+}
+
+// Seed stores all that a guest needs to boot. The caller must hold off gc until it has recorded the result.
+func (b Builder) Seed(ctx context.Context, spec Spec) (_ *Seed, err error) {
+	if spec, err = spec.complete(); err != nil {
+		return nil, err
+	}
+	if b.Progress == nil {
+		b.Progress = func(string) {}
+	}
+	w, err := b.Store.Begin(ctx, "")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, w.Close()) }()
+	seed := &Seed{Info: Info{Name: spec.Name, CPUs: spec.CPUs, Memory: spec.Memory, Baseline: spec.Baseline, Probe: spec.Probe}}
+	machine := vmproto.Spec{CPUs: spec.CPUs, Memory: spec.Memory, Baseline: spec.Baseline, Probe: spec.Probe}
+	if spec.Probe {
+		seed.Info.Source = "probe"
+		err = storeBytes(w, vmproto.SpaceKernel, probe.Kernel())
+	} else {
+		machine.Cmdline = cmdline
+		err = b.storeLinux(ctx, w, spec, seed)
+	}
+	if err != nil {
+		return nil, err
+	}
+	state, err := vmproto.JoinState(vmproto.Header{Spec: machine}, nil)
+	if err != nil {
+		return nil, err
+	}
+	info, err := w.Commit(snapshot.Meta{Unlisted: true, State: state})
+	seed.Info.Snapshot = info.ID
+	return seed, err
+}
+
+func (b Builder) storeLinux(ctx context.Context, w *snapshot.Writer, spec Spec, seed *Seed) error {
+	source := rootfs.Source{Rootfs: spec.Rootfs, Image: spec.Image}
+	uroot := source == rootfs.Source{}
+	k, err := kernel.Find(ctx, spec.Kernel, b.Progress)
+	if err != nil {
+		return err
+	}
+	image, err := k.Image()
+	if err != nil {
+		return err
+	}
+	initrd, err := kernel.Initramfs(prefix.Prefix(b.Prefix), k, uroot)
+	if err != nil {
+		return err
+	}
+	// Before the root filesystem, which can take minutes.
+	if err := (vmm.BootConfig{Kernel: image, Initrd: initrd}).Check(spec.Memory); err != nil {
+		return fmt.Errorf("kernel %s: %w", k.Path, err)
+	}
+	// A home holds no absolute path.
+	if seed.Info.Source = cmp.Or(spec.Image, spec.Rootfs, "u-root"); spec.Rootfs != "" || filepath.IsAbs(spec.Image) {
+		seed.Info.Source = filepath.Base(seed.Info.Source)
+	}
+	seed.Info.Kernel, seed.Info.Disk = k.Release, spec.Disk
+	if !uroot {
+		if err := b.storeFile(w, vmproto.SpaceRoot, func(out *os.File) error {
+			config, err := rootfs.Build(ctx, source, out, b.Progress)
+			seed.Env, seed.Dir, seed.User = config.Env, config.Dir, config.User
+			b.Progress("storing the root filesystem")
+			return err
+		}); err != nil {
+			return err
+		}
+	}
+	b.Progress("storing the kernel and an empty disk")
+	if err := b.storeFile(w, vmproto.SpaceDisk, func(out *os.File) error { return rootfs.FormatDisk(ctx, out, spec.Disk) }); err != nil {
+		return err
+	}
+	return errors.Join(storeBytes(w, vmproto.SpaceKernel, image), storeBytes(w, vmproto.SpaceInitrd, initrd))
+}
+
+func storeBytes(w *snapshot.Writer, space string, content []byte) error {
+	if err := w.Reset(space, int64(len(content))); err != nil {
+		return err
+	}
+	return storeRange(w, space, bytes.NewReader(content), 0, int64(len(content)))
+}
+
+// storeFile stores what fill puts in a temporary file, and skips its holes.
+func (b Builder) storeFile(w *snapshot.Writer, space string, fill func(*os.File) error) error {
+	file, err := os.CreateTemp(b.Scratch, space+"-*")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	if err := fill(file); err != nil {
+		return err
+	}
+	size, err := file.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
+	const page = snapshot.PageSize
+	err = w.Reset(space, size)
+	for end := int64(0); err == nil && end < size; {
+		var start int64
+		if start, err = file.Seek(end, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			return nil
+		} else if err == nil {
+			end, err = file.Seek(start, unix.SEEK_HOLE)
+		}
+		if end = min((end+page-1)/page*page, size); err == nil {
+			err = storeRange(w, space, file, start/page*page, end)
+		}
+	}
+	return err
+}
+
+func storeRange(w *snapshot.Writer, space string, r io.ReaderAt, off, end int64) error {
+	buffer := make([]byte, min(1<<20, end-off))
+	for ; off < end; off += int64(len(buffer)) {
+		buffer = buffer[:min(int64(len(buffer)), end-off)]
+		if n, err := r.ReadAt(buffer, off); n < len(buffer) {
+			return err
+		}
+		if err := w.WriteAt(space, buffer, off); err != nil {
+			return err
+		}
+	}
+	return nil
+}

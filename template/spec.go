@@ -1,0 +1,73 @@
+// Package template turns a kernel, a root filesystem and set-up commands into a template: a guest
+// that was booted and set up once, and then frozen. Most programs need only Spec and Info, and
+// leave the rest to sandbox.Home.BuildTemplate, which runs the guest.
+package template
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/vmm"
+)
+
+// The sizes of a Spec that names none.
+const (
+	DefaultMemory = 512 << 20
+	DefaultDisk   = 8 << 30
+)
+
+const (
+	minMemory, maxMemory = 8 << 20, 256 << 30
+	minDisk, maxDisk     = 32 << 20, 1 << 40
+)
+
+// Spec says what a template is made of. Only Name is required.
+type Spec struct {
+	Name string
+	// Rootfs is a folder or a tar archive, and Image an OCI reference, an OCI layout or a
+	// "docker save" archive. With neither, the root filesystem is the u-root userland.
+	Rootfs, Image string
+	// Kernel is a bzImage or a vmlinux. If it is empty, one is found or fetched.
+	Kernel string
+	// Probe takes, in place of Linux, the tiny guest that tests and benchmarks use. It runs on any KVM.
+	Probe bool
+
+	CPUs int
+	// Memory and Disk are in bytes, and are rounded up to whole MiB. Both cost only what is used.
+	Memory, Disk int64
+	// Baseline limits the CPU's features to "x86-64-v2" or "x86-64-v3", so that snapshots can move
+	// between unlike hosts of one vendor. Empty means all that this host has.
+	Baseline string
+
+	// Run are shell commands, run in order as root. A process that one leaves behind is part of the template.
+	Run []string
+	// Egress is what those commands may reach, as in sandbox.Options.
+	Egress []string
+	// Output receives what they print.
+	Output io.Writer
+}
+
+// complete fills in the defaults, and refuses what cannot work.
+func (s Spec) complete() (Spec, error) {
+	roundUp := func(n int64) int64 { return (n + 1<<20 - 1) &^ (1<<20 - 1) }
+	s.CPUs, s.Memory, s.Disk = cmp.Or(s.CPUs, 1), roundUp(cmp.Or(s.Memory, DefaultMemory)), roundUp(cmp.Or(s.Disk, DefaultDisk))
+	switch {
+	case s.Rootfs != "" && s.Image != "":
+		return s, errors.New("a template has a root filesystem or an image, not both")
+	case s.Probe && (s.Rootfs != "" || s.Image != "" || s.Memory > probe.MaxRAM):
+		return s, fmt.Errorf("the probe guest has no root filesystem, and at most %d GiB of RAM", probe.MaxRAM>>30)
+	case s.CPUs < 1 || s.CPUs > vmm.MaxCPUs:
+		return s, fmt.Errorf("a template has 1 to %d vCPUs, not %d", vmm.MaxCPUs, s.CPUs)
+	case s.Memory < minMemory:
+		return s, fmt.Errorf("%d MiB is too little RAM: Linux needs about 192 MiB, and the probe guest %d MiB", max(s.Memory, 0)>>20, minMemory>>20)
+	case s.Memory > maxMemory:
+		return s, fmt.Errorf("%d GiB is too much RAM: the limit is %d GiB", s.Memory>>30, maxMemory>>30)
+	case s.Disk < minDisk || s.Disk > maxDisk:
+		return s, fmt.Errorf("a disk has %d MiB to %d GiB, not %d MiB", minDisk>>20, maxDisk>>30, s.Disk>>20)
+	}
+	return s, fsutil.CheckName("template", s.Name)
+}
