@@ -70,17 +70,33 @@ func (a access) checked() (access, error) {
 			return a, invalid{fmt.Errorf("volume %q needs an absolute path of its own in the guest, other than /, not %q", v.Dir, v.Path)}
 		}
 		var err error
-		if v.Dir, err = filepath.Abs(v.Dir); err != nil {
-			return a, err
+		if v.Dir, err = filepath.Abs(v.Dir); err == nil {
+			v.Dir, err = filepath.EvalSymlinks(v.Dir)
+		}
+		if err != nil {
+			return a, invalid{fmt.Errorf("the volume at %s: %w", v.Path, err)}
 		}
 	}
 	return a, nil
 }
 
+// open follows no symbolic link. The path had none when it was given, and a guest whose
+// volume holds this one could have put one there since, to lead anywhere on the host.
+func (v Volume) open() (*os.File, error) {
+	fd, err := unix.Openat2(unix.AT_FDCWD, v.Dir, &unix.OpenHow{Flags: unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err == unix.ELOOP {
+		err = errors.New("part of this path has become a symbolic link")
+	}
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: v.Dir, Err: err}
+	}
+	return os.NewFile(uintptr(fd), v.Dir), nil
+}
+
 // openVolumes adds the volumes to what a machine is made from.
 func (a access) openVolumes(config *vmproto.Config, files *vmproto.Files) error {
 	for i, v := range a.Volumes {
-		dir, err := os.OpenFile(v.Dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+		dir, err := v.open()
 		if err != nil {
 			return fmt.Errorf("the volume at %s: %w", v.Path, err)
 		}

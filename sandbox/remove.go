@@ -45,6 +45,7 @@ func (s *Sandbox) destroy(ctx context.Context) error {
 	if err := s.dir.Kill(ctx); err != nil {
 		return err
 	}
+	s.dir.RemoveCgroup()
 	// The record goes first, and for good: without its disk, a sandbox would look suspended at an old snapshot.
 	if err := os.Remove(s.recordPath()); err == nil {
 		if err := fsutil.Sync(string(s.dir)); err != nil {

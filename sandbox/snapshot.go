@@ -65,6 +65,7 @@ func (s *Sandbox) suspend(ctx context.Context, r *record, status vmproc.Status) 
 	if status, err = s.afterExit(context.WithoutCancel(ctx)); err == nil && status.Crashed {
 		err = s.dir.DropDisk()
 	}
+	s.dir.RemoveCgroup()
 	return taken, err
 }
 

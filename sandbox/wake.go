@@ -144,7 +144,7 @@ func (s *Sandbox) start(ctx context.Context, r *record, image *snapshot.Image, o
 	}
 	defer plan.Close()
 	planned := time.Now()
-	starting, err := s.dir.Start(vmproc.Launch{Program: installed.VM(), Plan: plan, CPUs: r.CPUs})
+	starting, err := s.dir.Start(vmproc.Launch{Program: installed.VM(), Plan: plan, CPUs: r.CPUs, Memory: r.Memory})
 	if err != nil {
 		return Wake{}, err
 	}

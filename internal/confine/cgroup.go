@@ -29,40 +29,50 @@ type Limits struct {
 	Threads int
 }
 
-// Cgroups is a cgroup v2 folder in which this user may make groups.
-type Cgroups struct{ Dir string }
+// Cgroups is a cgroup v2 folder in which this user may make groups. The zero value makes none.
+type Cgroups struct {
+	Dir string
+	// Optional says that the user did not ask for it, so that a process may go without if it fails.
+	Optional bool
+}
 
 // DelegatedCgroups returns the folder that TORPOR_CGROUP names, or else the parent of this process's
 // cgroup if systemd has marked it as delegated. Any other belongs to someone else, even if it is
-// writable, so the result is then nil.
-func DelegatedCgroups() *Cgroups {
+// writable, so the result is then zero.
+func DelegatedCgroups() Cgroups {
 	if dir := os.Getenv(CgroupVariable); dir != "" {
-		return &Cgroups{dir}
+		return Cgroups{Dir: dir}
 	}
 	memberships, _ := os.ReadFile("/proc/self/cgroup")
 	for line := range strings.Lines(string(memberships)) {
 		if own, ok := strings.CutPrefix(strings.TrimSpace(line), "0::"); ok {
 			dir := filepath.Join(cgroupMount, filepath.Dir(own))
 			if _, err := unix.Getxattr(dir, "user.delegate", nil); err == nil && unix.Access(dir, unix.W_OK) == nil {
-				return &Cgroups{dir}
+				return Cgroups{Dir: dir, Optional: true}
 			}
 		}
 	}
-	return nil
+	return Cgroups{}
 }
 
 // Create makes or reuses a group, sets the limits whose controllers are delegated, and returns it
 // for syscall.SysProcAttr.CgroupFD. Starting a process in its group is far quicker than moving it.
-func (c *Cgroups) Create(name string, limits Limits) (*os.File, error) {
+// The group is nil if there is none to be had.
+func (c Cgroups) Create(name string, limits Limits) (*os.File, error) {
+	if c.Dir == "" {
+		return nil, nil
+	}
 	group, err := c.create(name, limits)
 	if err != nil {
-		c.Remove(name)
+		if c.Remove(name); c.Optional {
+			return nil, nil
+		}
 		return nil, fmt.Errorf("set cgroup limits under %s: %w", c.Dir, err)
 	}
 	return group, nil
 }
 
-func (c *Cgroups) create(name string, limits Limits) (*os.File, error) {
+func (c Cgroups) create(name string, limits Limits) (*os.File, error) {
 	available, err := os.ReadFile(filepath.Join(c.Dir, "cgroup.controllers"))
 	if err != nil {
 		return nil, fmt.Errorf("not a cgroup v2 folder: %w", err)
@@ -93,11 +103,14 @@ func (c *Cgroups) create(name string, limits Limits) (*os.File, error) {
 }
 
 // Remove removes a group whose process has ended. One that is absent is no error.
-func (c *Cgroups) Remove(name string) error {
+func (c Cgroups) Remove(name string) error {
+	if c.Dir == "" {
+		return nil
+	}
 	if err := unix.Rmdir(c.path(name)); err != nil && err != unix.ENOENT {
 		return &os.PathError{Op: "remove cgroup", Path: c.path(name), Err: err}
 	}
 	return nil
 }
 
-func (c *Cgroups) path(name string) string { return filepath.Join(c.Dir, groupPrefix+name) }
+func (c Cgroups) path(name string) string { return filepath.Join(c.Dir, groupPrefix+name) }

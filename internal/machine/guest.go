@@ -47,6 +47,7 @@ func (m *Machine) Wake(ctx context.Context) (hello wire.Hello, err error) {
 		if hello, err = agent.New(m.dialAgent).Wake(ctx, m.config.Wake); ctx.Err() != nil && err != nil {
 			err = context.Cause(ctx)
 		}
+		m.volumes.RelayInterrupts(m.signalled)
 	}
 	if m.pager != nil {
 		m.wakeFaults = m.pager.Faulted()
@@ -56,6 +57,14 @@ func (m *Machine) Wake(ctx context.Context) (hello wire.Hello, err error) {
 		return hello, ended
 	}
 	return hello, err
+}
+
+// signalled returns those of the threads waiting for a volume's lock that have had a signal.
+func (m *Machine) signalled(threads []uint32) []uint32 {
+	ctx, cancel := m.whileAlive(context.Background())
+	defer cancel()
+	threads, _ = agent.New(m.dialAgent).Signalled(ctx, threads) // on failure they wait on, and are asked about again
+	return threads
 }
 
 func (m *Machine) dialAgent(ctx context.Context) (io.ReadWriteCloser, error) {

@@ -20,8 +20,7 @@ type Launch struct {
 	Program string
 	Plan    *Plan
 	CPUs    int
-	// Cgroup, if set, is the group to start the process in.
-	Cgroup *os.File
+	Memory  int64
 }
 
 // Starting is a process whose guest has yet to answer.
@@ -65,8 +64,13 @@ func (d Dir) Start(launch Launch) (_ *Starting, err error) {
 	for _, file := range append(append([]*os.File{null, console, console}, inherited...), plan.Files.List()...) {
 		attr.Files = append(attr.Files, file.Fd())
 	}
-	if launch.Cgroup != nil {
-		attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(launch.Cgroup.Fd())
+	group, err := d.cgroup(launch)
+	if err != nil {
+		return nil, err
+	}
+	if group != nil {
+		defer group.Close()
+		attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(group.Fd())
 	}
 	// The folder is an argument only so that ps shows which sandbox this is.
 	pid, err := syscall.ForkExec(launch.Program, []string{launch.Program, string(d)}, attr)
