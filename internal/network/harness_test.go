@@ -82,7 +82,7 @@ type world struct {
 	woken, quiet chan struct{}
 }
 
-func newWorld(t testing.TB, rules string, ports ...egress.Port) *world {
+func newWorld(t testing.TB, rules string) *world {
 	w := &world{t: t, host: &fakeHost{}, woken: make(chan struct{}, 1), quiet: make(chan struct{}, 1)}
 	policy, err := egress.Parse([]string{rules})
 	must(t, err)
@@ -98,8 +98,7 @@ func newWorld(t testing.TB, rules string, ports ...egress.Port) *world {
 			}
 		}
 	}
-	w.Network, err = New(Config{Host: w.host, Policy: policy, Ports: ports, Wake: signal(w.woken), Quiet: signal(w.quiet), Log: slog.New(slog.DiscardHandler)})
-	must(t, err)
+	w.Network = New(Config{Host: w.host, Policy: policy, Wake: signal(w.woken), Quiet: signal(w.quiet), Log: slog.New(slog.DiscardHandler)})
 	w.guest, err = newEndpoint(guestMAC, guestAddr, func(frame []byte) { w.link.Load().Write(frame) })
 	must(t, err)
 	w.guest.stack.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, Gateway: toStack(gatewayAddr), NIC: nicID}})

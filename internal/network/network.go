@@ -44,11 +44,10 @@ type Host interface {
 	Addrs() ([]netip.Addr, error)
 }
 
-// Config describes a guest's network. Every field but Ports is required.
+// Config describes a guest's network. Every field is required.
 type Config struct {
 	Host   Host
 	Policy egress.Policy
-	Ports  []egress.Port
 	// Wake is called, perhaps often, when there is no link and the guest has something to read.
 	// It must not block.
 	Wake func()
@@ -59,32 +58,37 @@ type Config struct {
 
 // Network serves one guest.
 type Network struct {
-	config    Config
-	listeners []net.Listener
-	out       chan []byte  // frames for the guest
-	open      atomic.Int64 // connections, and lookups in progress
-	traffic   atomic.Uint64
-	link      atomic.Pointer[os.File] // nil while the guest sleeps
-	work      sync.WaitGroup
+	config Config
+	out    chan []byte             // frames for the guest
+	open   atomic.Int64            // connections, and lookups in progress
+	link   atomic.Pointer[os.File] // nil while the guest sleeps
+	work   sync.WaitGroup
 
-	mu      sync.Mutex // for the fields below it
-	session *session   // nil until it is needed: most guests never send a packet
-	closed  bool
+	mu        sync.Mutex // for the fields below it
+	session   *session   // nil until it is needed: most guests never send a packet
+	listeners map[egress.Port]net.Listener
+	closed    bool
 }
 
-// New listens on the published ports, and returns a network with no link.
-func New(config Config) (*Network, error) {
-	n := &Network{config: config, out: make(chan []byte, maxQueued)}
-	for _, port := range config.Ports {
-		l, err := net.Listen(family(port.Host.Addr()), port.Host.String())
-		if err != nil {
-			n.Close()
-			return nil, fmt.Errorf("publish port %d: %w", port.Guest, err)
-		}
-		n.listeners = append(n.listeners, l)
-		n.work.Go(func() { n.publish(l, port.Guest) })
+// New returns a network with no link.
+func New(config Config) *Network {
+	return &Network{config: config, listeners: map[egress.Port]net.Listener{}, out: make(chan []byte, maxQueued)}
+}
+
+// Publish listens on a port of the host for the guest, unless it does so already.
+func (n *Network) Publish(port egress.Port) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.closed || n.listeners[port] != nil {
+		return nil
 	}
-	return n, nil
+	l, err := net.Listen(family(port.Host.Addr()), port.Host.String())
+	if err != nil {
+		return fmt.Errorf("publish port %d: %w", port.Guest, err)
+	}
+	n.listeners[port] = l
+	n.work.Go(func() { n.accept(l, port.Guest) })
+	return nil
 }
 
 // family keeps 0.0.0.0 from meaning IPv6 too, as it otherwise does in Go.
@@ -188,16 +192,17 @@ func (n *Network) Reset() {
 func (n *Network) Close() {
 	n.mu.Lock()
 	n.closed = true
-	n.mu.Unlock()
 	for _, l := range n.listeners {
 		l.Close()
 	}
+	n.mu.Unlock()
 	n.Reset()
 	n.work.Wait()
 }
 
 // Holds reports whether closing the network would break a connection or a published port.
-func (n *Network) Holds() bool { return len(n.listeners) > 0 || n.open.Load() > 0 }
-
-// Traffic returns how many bytes the guest's connections have carried.
-func (n *Network) Traffic() uint64 { return n.traffic.Load() }
+func (n *Network) Holds() bool {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return len(n.listeners) > 0 || n.open.Load() > 0
+}

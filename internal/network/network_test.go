@@ -54,8 +54,8 @@ func TestStreamIsWholeAcrossSleeps(t *testing.T) {
 		t.Errorf("%d bytes came back, and not the %d sent", got.Len(), len(sent))
 	}
 	w.await(w.quiet, "quiet")
-	if w.Holds() || w.Traffic() != 2*uint64(len(sent)) {
-		t.Errorf("holds = %v, traffic = %d", w.Holds(), w.Traffic())
+	if w.Holds() {
+		t.Error("the network still holds something")
 	}
 }
 
@@ -102,11 +102,14 @@ func segment(flags header.TCPFlags) []byte {
 
 func TestPublishedPort(t *testing.T) {
 	anyPort := netip.MustParseAddrPort("127.0.0.1:0")
-	w := newWorld(t, "none", egress.Port{Host: anyPort, Guest: 80}, egress.Port{Host: anyPort, Guest: 81})
+	w := newWorld(t, "none")
+	open, shut := egress.Port{Host: anyPort, Guest: 80}, egress.Port{Host: anyPort, Guest: 81}
+	must(t, w.Publish(open))
+	must(t, w.Publish(shut))
 	l, err := gonet.ListenTCP(w.guest.stack, tcpip.FullAddress{Port: 80}, ipv4.ProtocolNumber)
 	must(t, err)
 	w.sleep()
-	client, err := net.Dial("tcp", w.listeners[0].Addr().String())
+	client, err := net.Dial("tcp", w.listeners[open].Addr().String())
 	must(t, err)
 	w.await(w.woken, "woken")
 	w.wake()
@@ -116,13 +119,13 @@ func TestPublishedPort(t *testing.T) {
 	pass(t, guest, client, "out")
 
 	// Nothing listens on the second. The reset may come before the dial has returned.
-	if client, err := net.Dial("tcp", w.listeners[1].Addr().String()); !isReset(err) {
+	if client, err := net.Dial("tcp", w.listeners[shut].Addr().String()); !isReset(err) {
 		must(t, err)
 		expectReset(t, w.manage(client))
 	}
 
-	taken := egress.Port{Host: netip.MustParseAddrPort(w.listeners[0].Addr().String()), Guest: 80}
-	if _, err := New(Config{Ports: []egress.Port{taken}}); err == nil || !strings.Contains(err.Error(), "in use") {
+	taken := egress.Port{Host: netip.MustParseAddrPort(w.listeners[open].Addr().String()), Guest: 80}
+	if err := w.Publish(taken); err == nil || !strings.Contains(err.Error(), "in use") {
 		t.Errorf("publishing a port twice: %v", err)
 	}
 }

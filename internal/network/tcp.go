@@ -41,8 +41,8 @@ func (s *session) forwardTCP(request *tcp.ForwarderRequest) {
 	}
 }
 
-// publish hands each connection to a port of the guest. Its SYN is what wakes a sleeping one.
-func (n *Network) publish(l net.Listener, port uint16) {
+// accept hands each connection to a port of the guest. Its SYN is what wakes a sleeping one.
+func (n *Network) accept(l net.Listener, port uint16) {
 	for {
 		host, err := l.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -99,12 +99,12 @@ func (s *session) splice(host net.Conn, ep tcpip.Endpoint, events *waiter.Queue)
 
 	var inbound sync.WaitGroup
 	inbound.Go(func() {
-		if s.relay(guest, host) != nil {
+		if relay(guest, host) != nil {
 			fail()
 		}
 	})
 	// The connection counts until the guest has taken its last byte, which may be after a sleep.
-	if s.relay(host, guest) != nil || !endsCleanly(ctx, ep, events) {
+	if relay(host, guest) != nil || !endsCleanly(ctx, ep, events) {
 		fail()
 		abort(host)
 		ep.Abort()
@@ -112,8 +112,8 @@ func (s *session) splice(host net.Conn, ep tcpip.Endpoint, events *waiter.Queue)
 	inbound.Wait()
 }
 
-func (s *session) relay(dst, src net.Conn) error {
-	if _, err := io.Copy(meter{dst, s.network}, struct{ io.Reader }{src}); err != nil {
+func relay(dst, src net.Conn) error {
+	if _, err := io.Copy(dst, src); err != nil {
 		return err
 	}
 	if half, ok := dst.(interface{ CloseWrite() error }); ok {
@@ -148,15 +148,4 @@ func abort(conn net.Conn) {
 		_ = tcp.SetLinger(0) // It fails only if conn is closed already.
 	}
 	conn.Close()
-}
-
-// meter counts what it writes as a network's traffic.
-type meter struct {
-	w io.Writer
-	n *Network
-}
-
-func (m meter) Write(p []byte) (int, error) {
-	m.n.traffic.Add(uint64(len(p)))
-	return m.w.Write(p)
 }

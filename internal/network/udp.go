@@ -61,7 +61,7 @@ func (s *session) flow(guest net.Conn, dst netip.AddrPort) {
 					return
 				}
 				timer.Reset(idle)
-				_, _ = meter{to, s.network}.Write(datagram[:size]) // UDP may lose it.
+				_, _ = to.Write(datagram[:size]) // UDP may lose it.
 			}
 		})
 	}

@@ -112,8 +112,10 @@ func exchange(ctx context.Context, conn net.Conn, name string, wait bool) (reply
 // It holds the lock throughout, and a leaving keeper looks at its socket's queue under the same
 // lock. So a connection that was made is always served, and there are never two keepers.
 func connect(ctx context.Context, home *os.File, binary string) (net.Conn, error) {
-	unlock, err := Lock(ctx, home.Name())
-	if err != nil {
+	unlock, err := lock(ctx, home.Name(), binary != "")
+	if binary == "" && errors.Is(err, os.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
 		return nil, err
 	}
 	defer unlock()
@@ -175,7 +177,16 @@ func start(home, binary string, addr *net.UnixAddr) error {
 
 // Lock takes the lock under which keepers start and leave. It is only ever held briefly.
 func Lock(ctx context.Context, home string) (unlock func(), err error) {
-	file, err := os.OpenFile(filepath.Join(home, LockFile), os.O_RDWR|os.O_CREATE, 0o600)
+	return lock(ctx, home, false)
+}
+
+// lock creates the file only for a start, so that nothing appears in a home that is being deleted.
+func lock(ctx context.Context, home string, create bool) (unlock func(), err error) {
+	flags := os.O_RDWR
+	if create {
+		flags |= os.O_CREATE
+	}
+	file, err := os.OpenFile(filepath.Join(home, LockFile), flags, 0o600)
 	if err != nil {
 		return nil, err
 	}

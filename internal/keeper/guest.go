@@ -1,0 +1,200 @@
+package keeper
+
+import (
+	"errors"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/torpor/torpor/internal/egress"
+	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/sandbox"
+)
+
+// settlePause is the wait for a process that is on its way in or out.
+const settlePause = 2 * time.Millisecond
+
+// errUnsettled says that a sandbox changed while it was being looked at.
+var errUnsettled = errors.New("the sandbox is changing")
+
+// A guest is what the keeper holds for one sandbox.
+type guest struct {
+	keeper *keeper
+	name   string
+	users  int // under keeper.mu
+	waking atomic.Bool
+
+	turn    sync.Mutex // for the fields below it
+	id      string
+	epoch   int
+	network *network.Network // nil if nothing is held
+	link    *link            // nil while there is no process
+}
+
+// A link is the hold on one process of a sandbox.
+type link struct {
+	*vmproc.Attachment
+	pid  int
+	done chan struct{} // closed once the last of its frames has been read
+}
+
+// wanted reports whether a sandbox needs a keeper even if it has no connections.
+func wanted(info sandbox.Info) bool {
+	return !info.Probe && (info.State == sandbox.Running || len(info.Ports) > 0)
+}
+
+func (g *guest) look() (*sandbox.Sandbox, sandbox.Info, error) {
+	s, err := g.keeper.Home.Get(g.name)
+	if err != nil {
+		return nil, sandbox.Info{}, err
+	}
+	info, err := s.Info()
+	return s, info, err
+}
+
+func (g *guest) sync() error {
+	for g.keeper.ctx.Err() == nil {
+		switch err := g.follow(); {
+		case errors.Is(err, sandbox.ErrNotFound):
+			g.release()
+			return nil
+		case errors.Is(err, errUnsettled), errors.Is(err, vmproc.ErrGone):
+			time.Sleep(settlePause)
+		default:
+			return err
+		}
+	}
+	return g.keeper.ctx.Err()
+}
+
+func (g *guest) follow() error {
+	s, info, err := g.look()
+	if err != nil {
+		return err
+	}
+	if info.ID != g.id {
+		g.release()
+	}
+	if g.link != nil && (g.link.pid != info.PID || g.link.ended()) {
+		g.detach()
+	}
+	if g.network != nil && (info.Epoch != g.epoch || info.State == sandbox.Crashed) {
+		g.network.Reset()
+	}
+	g.id, g.epoch = info.ID, info.Epoch
+	if !wanted(info) {
+		if g.network != nil && !g.network.Holds() {
+			g.release()
+		}
+		return nil
+	}
+	if g.network == nil {
+		if err := g.open(info); err != nil {
+			return err
+		}
+	}
+	if info.State == sandbox.Running && g.link == nil {
+		if err := g.attach(s, info); err != nil {
+			return err
+		}
+	}
+	// Last, so that a port in use costs the guest nothing else.
+	return g.publish(info.Ports)
+}
+
+func (g *guest) open(info sandbox.Info) error {
+	policy, err := egress.Parse(info.Egress)
+	if err != nil {
+		return err
+	}
+	k := g.keeper
+	g.network = network.New(network.Config{
+		Host: k.Host, Policy: policy, Log: k.Log.With("sandbox", g.name),
+		Wake: g.wake, Quiet: func() { k.review(g.name) },
+	})
+	return nil
+}
+
+func (g *guest) publish(ports []string) (failed error) {
+	for _, text := range ports {
+		port, err := egress.ParsePort(text)
+		if err == nil {
+			err = g.network.Publish(port)
+		}
+		failed = errors.Join(failed, err)
+	}
+	return failed
+}
+
+func (g *guest) attach(s *sandbox.Sandbox, info sandbox.Info) error {
+	k := g.keeper
+	attachment, err := vmproc.Dir(filepath.Join(k.Home.Dir(), "sandboxes", g.name)).Attach(k.ctx)
+	if err != nil {
+		return err
+	}
+	l := &link{Attachment: attachment, pid: info.PID, done: make(chan struct{})}
+	// The process that answered may be a later one, whose guest must not get this one's connections or policy.
+	if now, err := s.Info(); err != nil || now.PID != info.PID || now.PID == 0 || now.Epoch != info.Epoch {
+		l.Link.Close()
+		l.Close()
+		return errUnsettled
+	}
+	g.link = l
+	go k.serveCalls(attachment, s, info)
+	go func(n *network.Network) {
+		n.Serve(l.Link)
+		close(l.done)
+		k.review(g.name)
+	}(g.network)
+	return nil
+}
+
+func (l *link) ended() bool {
+	select {
+	case <-l.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// detach is for a process that has ended. What its guest said last may be a request that is to wake it.
+func (g *guest) detach() {
+	<-g.link.done
+	g.link.Close()
+	g.link = nil
+}
+
+func (g *guest) release() {
+	if g.link != nil {
+		g.link.Link.Close()
+		g.detach()
+	}
+	if g.network != nil {
+		g.network.Close()
+		g.network = nil
+	}
+}
+
+// wake resumes a suspended sandbox. If that fails, TCP's next retransmission calls it again.
+func (g *guest) wake() {
+	if g.waking.Swap(true) {
+		return
+	}
+	k := g.keeper
+	k.spawn(func() {
+		defer g.waking.Store(false)
+		// This waits out a process that is still ending. Resume is called with
+		// no lock held, since it asks the keeper to sync.
+		_ = k.sync(g.name) // Whatever failed is tried again, and reported, by that sync.
+		s, info, err := g.look()
+		if err == nil && info.State == sandbox.Suspended {
+			_, err = s.Resume(k.ctx, sandbox.WakeOptions{})
+		}
+		if err != nil && !errors.Is(err, sandbox.ErrNotFound) {
+			k.Log.Error("cannot wake a sandbox", "sandbox", g.name, "error", err)
+		}
+	})
+}

@@ -1,0 +1,208 @@
+// Package keeper holds what must outlive a VM's process: a guest's connections, its published
+// ports, and the server for its calls to the host. There is one keeper for each home.
+//
+// A keeper stores nothing. All that it knows it has read from the home, so one that is killed
+// costs only the connections that were open. Package keeperctl starts and calls it.
+package keeper
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/keeper/keeperctl"
+	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/sandbox"
+)
+
+const (
+	// linger is how long a keeper with nothing to hold waits for more, and
+	// so spares a sandbox that sleeps briefly the start of another.
+	linger         = 2 * time.Second
+	requestTimeout = 10 * time.Second
+	acceptPause    = 100 * time.Millisecond
+)
+
+// Config is what a keeper needs. Every field is required.
+type Config struct {
+	Home *sandbox.Home
+	// Listener is the socket that keeperctl made.
+	Listener *net.UnixListener
+	Host     network.Host
+	Log      *slog.Logger
+}
+
+type keeper struct {
+	Config
+	ctx context.Context
+
+	mu     sync.Mutex // for the fields below it, and each guest's users
+	guests map[string]*guest
+	tasks  int // requests and wakes in progress
+}
+
+// Run takes over the home's sandboxes. It returns when it holds nothing, when the home is gone, or when ctx ends.
+func Run(ctx context.Context, config Config) error {
+	ctx, cancel := context.WithCancel(ctx)
+	k := &keeper{Config: config, ctx: ctx, guests: map[string]*guest{}}
+	defer k.Listener.Close()
+	defer k.letGo()
+	defer cancel()
+	socket := filepath.Join(k.Home.Dir(), keeperctl.SocketFile)
+	ours, err := os.Stat(socket)
+	if err != nil {
+		return err
+	}
+	k.spawn(k.takeOver)
+	for ctx.Err() == nil {
+		if err := k.Listener.SetDeadline(time.Now().Add(linger)); err != nil {
+			return err
+		}
+		switch conn, err := k.Listener.Accept(); {
+		case err == nil:
+			k.spawn(func() { k.answer(conn) })
+		case !errors.Is(err, os.ErrDeadlineExceeded):
+			k.Log.Error("cannot accept a request", "error", err)
+			time.Sleep(acceptPause)
+		case !stillThere(socket, ours) || k.leave(socket):
+			return nil
+		}
+	}
+	return nil
+}
+
+func stillThere(path string, was os.FileInfo) bool {
+	now, err := os.Stat(path)
+	return err == nil && os.SameFile(was, now)
+}
+
+// leave removes the socket if the keeper holds nothing, and nobody is waiting to be heard.
+func (k *keeper) leave(socket string) bool {
+	k.mu.Lock()
+	busy := k.tasks > 0 || len(k.guests) > 0
+	k.mu.Unlock()
+	if busy {
+		return false
+	}
+	unlock, err := keeperctl.Lock(k.ctx, k.Home.Dir())
+	if err != nil {
+		return errors.Is(err, os.ErrNotExist)
+	}
+	defer unlock()
+	raw, err := k.Listener.SyscallConn()
+	if err != nil {
+		return false
+	}
+	waiting := -1
+	err = raw.Control(func(fd uintptr) {
+		waiting, _ = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0) // -1 if it fails
+	})
+	return err == nil && waiting == 0 && os.Remove(socket) == nil
+}
+
+// spawn runs f, and keeps the keeper from leaving meanwhile.
+func (k *keeper) spawn(f func()) {
+	count := func(n int) {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.tasks += n
+	}
+	count(1)
+	go func() {
+		defer count(-1)
+		f()
+	}()
+}
+
+// takeOver finds what an earlier keeper held.
+func (k *keeper) takeOver() {
+	list, err := k.Home.List(k.ctx)
+	if err != nil {
+		k.Log.Error("cannot read every sandbox", "error", err)
+	}
+	for _, info := range list {
+		if wanted(info) {
+			k.review(info.Name)
+		}
+	}
+}
+
+func (k *keeper) answer(conn net.Conn) {
+	defer conn.Close()
+	var request keeperctl.Request
+	err := conn.SetReadDeadline(time.Now().Add(requestTimeout))
+	if err == nil {
+		err = json.NewDecoder(io.LimitReader(conn, keeperctl.MaxMessage)).Decode(&request)
+	}
+	switch {
+	case err != nil:
+	case request.Version != keeperctl.Version:
+		err = fmt.Errorf("the running keeper speaks version %d, not %d: end process %d", keeperctl.Version, request.Version, os.Getpid())
+	case request.Name != "":
+		err = k.sync(request.Name)
+	}
+	reply := keeperctl.Reply{PID: os.Getpid()}
+	if err != nil {
+		k.Log.Error("request failed", "sandbox", request.Name, "error", err)
+		reply.Error = err.Error()
+	}
+	_ = json.NewEncoder(conn).Encode(reply) // Most callers do not wait for it.
+}
+
+// review is sync in the background.
+func (k *keeper) review(name string) {
+	k.spawn(func() {
+		if err := k.sync(name); err != nil && k.ctx.Err() == nil {
+			k.Log.Error("cannot serve a sandbox", "sandbox", name, "error", err)
+		}
+	})
+}
+
+// sync makes what is held for a sandbox agree with what the home says of it.
+func (k *keeper) sync(name string) (err error) {
+	k.with(name, func(g *guest) { err = g.sync() })
+	return err
+}
+
+// with runs f on a locked guest, which is remembered only while it has a network.
+func (k *keeper) with(name string, f func(*guest)) {
+	k.mu.Lock()
+	g := k.guests[name]
+	if g == nil {
+		g = &guest{keeper: k, name: name}
+		k.guests[name] = g
+	}
+	g.users++
+	k.mu.Unlock()
+
+	g.turn.Lock()
+	defer g.turn.Unlock()
+	f(g)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if g.users--; g.users == 0 && g.network == nil {
+		delete(k.guests, name)
+	}
+}
+
+func (k *keeper) letGo() {
+	k.mu.Lock()
+	var names []string
+	for name := range k.guests {
+		names = append(names, name)
+	}
+	k.mu.Unlock()
+	for _, name := range names {
+		k.with(name, (*guest).release)
+	}
+}
