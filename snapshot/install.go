@@ -60,11 +60,9 @@ func (s *Store) Link(ctx context.Context, src Source, remote json.RawMessage) (I
 		}
 		o := origin{Remote: remote}
 		for _, pack := range reader.Packs() {
-			x, err := pack.Index()
-			if err != nil {
+			if covered, err := s.covers(pack); err != nil {
 				return named(r.id(), err)
-			}
-			if !s.covers(pack.ID, x.Present()) {
+			} else if !covered {
 				o.Packs = append(o.Packs, publicID(pack.ID))
 			}
 		}
@@ -81,18 +79,23 @@ func (s *Store) isWhole(r record) bool {
 	return err == nil && len(o.Packs) == 0 && s.exists(r.id())
 }
 
-func (s *Store) covers(id frames.ID, want frames.Set) bool {
-	p, err := s.openLocal(id)
+// covers reports whether the store's pack has every frame that other has.
+func (s *Store) covers(other *frames.Pack) (bool, error) {
+	p, err := s.openLocal(other.ID)
 	if err != nil {
-		return false
+		return false, nil
 	}
 	defer p.close()
-	for ordinal := range want.All() {
+	x, err := other.Index()
+	if err != nil {
+		return false, err
+	}
+	for ordinal := range x.Present().All() {
 		if p.index.Size(ordinal) == 0 {
-			return false
+			return false, nil
 		}
 	}
-	return true
+	return true, nil
 }
 
 // receive publishes src, once provide has seen to its packs.

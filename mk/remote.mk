@@ -1,0 +1,16 @@
+# Tests against real servers, which they start on loopback.
+
+.PHONY: test-s3 test-cluster
+
+test-s3: ## One round trip through SeaweedFS's S3
+	tools=$$(scripts/need-conda seaweedfs) && PATH="$$tools:$$PATH" \
+		go test -count=1 -tags s3 -run 'TestRoundTrip|TestLifeOfAName' $(TESTFLAGS) ./snapshot/remote
+
+tags := $(tags),s3
+cluster_packages = $(filter-out ./e2e/,$(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*cluster' .))))
+
+test-cluster: host ## The tests of several hosts, against real servers
+	@set -e; tools=$$(scripts/need-conda seaweedfs); export PATH="$$tools:$$PATH"; set -x; \
+	go test -count=1 -tags s3 $(TESTFLAGS) ./snapshot/remote; \
+	$(if $(cluster_packages),go test -count=1 -p 1 -tags kvm$(comma)cluster -timeout 30m -v -run Cluster $(TESTFLAGS) $(cluster_packages);) \
+	$(go_test_on_linux_host) -tags linuxguest,cluster -timeout 60m -v -run Cluster $(TESTFLAGS) ./e2e

@@ -1,0 +1,7 @@
+//go:build !s3
+
+package remote
+
+import "testing"
+
+func newPlace(t testing.TB) Config { return Config{URL: "file://" + t.TempDir() + "/remote"} }

@@ -1,0 +1,232 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/torpor/torpor/snapshot/remote/internal/bucket"
+)
+
+// A gc never blocks a writer, and the two need no common clock to be safe:
+//
+//	a writer                              gc
+//	1. announces itself in pushes/        1. condemns the unused units in sweeps/
+//	2. reads sweeps/                      2. waits for the writers in pushes/
+//	3. uses no condemned unit             3. spares the units that are now in use
+//	4. publishes, and checks that its     4. deletes the rest
+//	   announcement still stands
+//
+// Each writes before it reads, so at least one sees the other. A gc revokes an
+// announcement that has expired, and its writer then fails at step 4.
+
+const (
+	// writerPatience is how many lease terms a silent writer is waited for. A
+	// gc can afford to wait, and a writer that is revoked must start again.
+	writerPatience = 4
+	writerPoll     = 20 // looks in each term
+)
+
+// A writer may add units to the remote, and use those that it finds.
+type writer struct {
+	*Remote
+	announcement *Lease
+	condemned    map[string]bool
+}
+
+type sweep struct {
+	Units []string `json:"units"`
+}
+
+// confirm checks that no gc has given up on the writer.
+func (w *writer) confirm(ctx context.Context) error {
+	err := w.announcement.renew(ctx)
+	if errors.Is(err, ErrLeaseLost) {
+		return errRevoked
+	}
+	return err
+}
+
+var errRevoked = errors.New("the upload stalled for so long that a gc gave up on it, and must be repeated")
+
+func (r *Remote) announce(ctx context.Context) (*Lease, error) {
+	l := &Lease{r, newUnit(pushFolder), 1}
+	return l, r.write(ctx, l.key, leaseState{Token: l.token, Holder: "a writer", Expires: time.Now().Add(r.config.LeaseTTL)}, bucket.Any)
+}
+
+// writing runs work, which publishes something, safe from any gc.
+func (r *Remote) writing(ctx context.Context, work func(context.Context, *writer) error) error {
+	announcement, err := r.announce(ctx)
+	if err != nil {
+		return err
+	}
+	w := &writer{r, announcement, make(map[string]bool)}
+	defer r.tidy(ctx, w.announcement.key)
+	sweeps, err := readAll[sweep](ctx, r, sweepFolder)
+	if err != nil {
+		return err
+	}
+	for _, s := range sweeps {
+		for _, unit := range s.Units {
+			w.condemned[unit] = true
+		}
+	}
+	var workErr error
+	if w.announcement.renewing(ctx, func(ctx context.Context) error { workErr = work(ctx, w); return workErr }) != workErr {
+		return errRevoked
+	}
+	if workErr != nil {
+		return workErr
+	}
+	return w.confirm(ctx)
+}
+
+// tidy makes one try, even if ctx has ended, to remove an object that a later
+// gc would otherwise have to.
+func (r *Remote) tidy(ctx context.Context, key string) {
+	r.attempt(context.WithoutCancel(ctx), r.config.Timeout/4, func(ctx context.Context) error { return r.bucket.Remove(ctx, key) })
+}
+
+// A GCReport says what a gc of a remote deleted.
+type GCReport struct {
+	Objects    int   `json:"objects"`
+	FreedBytes int64 `json:"freed_bytes"`
+}
+
+// GC deletes the data that no snapshot, sandbox or file on the remote needs.
+// It waits for the pushes that are under way, and delays none.
+func (r *Remote) GC(ctx context.Context, dryRun bool) (GCReport, error) {
+	return use(ctx, r, reading, func() (report GCReport, err error) {
+		earlier, err := readAll[sweep](ctx, r, sweepFolder)
+		if err != nil {
+			return report, err
+		}
+		objects, err := r.list(ctx, dataFolder)
+		if err != nil {
+			return report, err
+		}
+		unused := make(map[string][]bucket.Object)
+		for _, o := range objects {
+			unused[path.Dir(o.Key)] = append(unused[path.Dir(o.Key)], o)
+		}
+		finished := finishedSweeps(earlier, unused)
+		if err := r.spareUsed(ctx, unused); err != nil {
+			return report, err
+		}
+		if !dryRun {
+			if err := r.sweep(ctx, unused); err != nil {
+				return report, err
+			}
+			for _, key := range finished {
+				r.tidy(ctx, key)
+			}
+		}
+		for _, o := range slices.Concat(slices.Collect(maps.Values(unused))...) {
+			report.Objects++
+			report.FreedBytes += o.Size
+		}
+		return report, nil
+	})
+}
+
+// finishedSweeps returns the sweeps, left by a gc that died, that can no longer
+// delete anything.
+func finishedSweeps(sweeps map[string]sweep, present map[string][]bucket.Object) (keys []string) {
+	for name, s := range sweeps {
+		if !slices.ContainsFunc(s.Units, func(unit string) bool { return present[unit] != nil }) {
+			keys = append(keys, sweepFolder+"/"+name)
+		}
+	}
+	return keys
+}
+
+// sweep leaves in unused what it has deleted.
+func (r *Remote) sweep(ctx context.Context, unused map[string][]bucket.Object) error {
+	if len(unused) == 0 {
+		return nil
+	}
+	if err := r.checkConditionalWrites(ctx); err != nil {
+		return err
+	}
+	key := newUnit(sweepFolder)
+	err := r.write(ctx, key, sweep{slices.Sorted(maps.Keys(unused))}, bucket.Any)
+	if err == nil {
+		err = r.awaitWriters(ctx)
+	}
+	if err == nil {
+		err = r.spareUsed(ctx, unused)
+	}
+	if err != nil {
+		r.tidy(ctx, key)
+		return err
+	}
+	// After a failure here the sweep stays: a deletion may still be in flight.
+	doomed := slices.Concat(slices.Collect(maps.Values(unused))...)
+	if err := each(ctx, len(doomed), func(ctx context.Context, i int) error { return r.remove(ctx, doomed[i].Key) }); err != nil {
+		return err
+	}
+	return r.remove(ctx, key)
+}
+
+func (r *Remote) awaitWriters(ctx context.Context) error {
+	announcements, err := r.list(ctx, pushFolder)
+	if err != nil {
+		return err
+	}
+	return each(ctx, len(announcements), func(ctx context.Context, i int) error {
+		key := announcements[i].Key
+		for {
+			s, version, err := read[leaseState](ctx, r, key)
+			if err == nil && time.Since(s.Expires) > writerPatience*r.config.LeaseTTL {
+				// A plain removal could overtake a renewal.
+				if err = r.write(ctx, key, leaseState{}, version); err == nil {
+					return r.remove(ctx, key)
+				}
+			}
+			if errors.Is(err, bucket.ErrMissing) {
+				return nil
+			}
+			if err != nil && !errors.Is(err, bucket.ErrConflict) {
+				return err
+			}
+			sleep(ctx, min(r.config.LeaseTTL/writerPoll, time.Second/4))
+		}
+	})
+}
+
+// spareUsed takes from unused every unit that something names.
+func (r *Remote) spareUsed(ctx context.Context, unused map[string][]bucket.Object) error {
+	records, err1 := readAll[recordIndex](ctx, r, recordFolder)
+	sandboxes, err2 := readAll[leaseState](ctx, r, sandboxFolder)
+	files, err3 := readAll[fileRecord](ctx, r, fileFolder)
+	var heads []string
+	for _, s := range sandboxes {
+		if checkUnit(s.Head) == nil {
+			heads = append(heads, s.Head)
+		}
+	}
+	used := make([]recordIndex, len(heads))
+	err4 := each(ctx, len(heads), func(ctx context.Context, i int) (err error) {
+		used[i], _, err = read[recordIndex](ctx, r, headKey(heads[i]))
+		return asDamage(err)
+	})
+	if err := errors.Join(err1, err2, err3, err4); err != nil {
+		return fmt.Errorf("nothing was deleted, as what is in use is unknown: %w", err)
+	}
+	for _, rec := range slices.AppendSeq(used, maps.Values(records)) {
+		for _, unit := range slices.Concat(slices.Collect(maps.Values(rec.Segments))...) {
+			delete(unused, unit)
+		}
+	}
+	for _, head := range heads {
+		delete(unused, head)
+	}
+	for _, f := range files {
+		delete(unused, f.Unit)
+	}
+	return nil
+}

@@ -1,0 +1,178 @@
+package bucket
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+)
+
+const (
+	// draftFolder lies among the data, so that gc sweeps what a crash leaves.
+	draftFolder = "data/tmp"
+	lockName    = "lock"
+	lockPoll    = 2 * time.Millisecond
+)
+
+// Dir is a bucket in a folder. Its conditional writes rest on flock, which a
+// shared filesystem must honour between hosts.
+type Dir string
+
+func (d Dir) path(key string) string { return filepath.Join(string(d), filepath.FromSlash(key)) }
+
+func classify(err error) error {
+	if errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS) || errors.Is(err, syscall.ENOTDIR) {
+		return fmt.Errorf("%w: %w", ErrRefused, err)
+	}
+	return err
+}
+
+func (d Dir) Get(ctx context.Context, key string, limit int64) ([]byte, Version, error) {
+	b, err := d.GetRange(ctx, key, 0, limit)
+	return b, Version(strconv.FormatUint(xxhash.Sum64(b), 16)), err
+}
+
+func (d Dir) GetRange(_ context.Context, key string, off, n int64) ([]byte, error) {
+	f, err := os.Open(d.path(key))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrMissing
+	}
+	if err != nil {
+		return nil, classify(err)
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
+	}
+	b := make([]byte, max(0, min(n, info.Size()-off)))
+	_, err = io.ReadFull(io.NewSectionReader(f, off, n), b)
+	return b, err
+}
+
+func (d Dir) Put(ctx context.Context, key string, data []byte, over Version) error {
+	return classify(d.put(ctx, key, data, over))
+}
+
+func (d Dir) put(ctx context.Context, key string, data []byte, over Version) error {
+	draft, path := d.path(draftFolder+"/"+rand.Text()), d.path(key)
+	if err := errors.Join(makeDir(filepath.Dir(draft)), makeDir(filepath.Dir(path))); err != nil {
+		return err
+	}
+	f, err := os.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft)
+	_, err = f.Write(data)
+	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	if over != Any {
+		unlock, err := d.lock(ctx)
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		_, present, err := d.Get(ctx, key, math.MaxInt64)
+		if errors.Is(err, ErrMissing) {
+			present = Absent
+		} else if err != nil {
+			return err
+		}
+		if present != over {
+			return ErrConflict
+		}
+	}
+	if err := os.Rename(draft, path); err != nil {
+		return err
+	}
+	return syncDir(filepath.Dir(path))
+}
+
+func (d Dir) lock(ctx context.Context) (unlock func(), err error) {
+	f, err := os.OpenFile(d.path(lockName), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	for {
+		if err = syscall.Flock(int(f.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err == nil {
+			return func() { syscall.Flock(int(f.Fd()), syscall.LOCK_UN); f.Close() }, nil
+		}
+		if err == syscall.EWOULDBLOCK {
+			time.Sleep(lockPoll)
+			err = ctx.Err()
+		}
+		if err != nil {
+			f.Close()
+			return nil, fmt.Errorf("locking %s: %w", f.Name(), err)
+		}
+	}
+}
+
+// makeDir is a durable os.MkdirAll.
+func makeDir(path string) error {
+	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := makeDir(filepath.Dir(path)); err != nil {
+		return err
+	}
+	if err := os.Mkdir(path, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return syncDir(filepath.Dir(path))
+}
+
+func syncDir(path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return f.Sync()
+}
+
+func (d Dir) List(ctx context.Context, folder string) (objects []Object, err error) {
+	root := d.path(folder)
+	err = filepath.WalkDir(root, func(path string, e fs.DirEntry, err error) error {
+		var info fs.FileInfo
+		if err == nil && !e.IsDir() {
+			if info, err = e.Info(); err == nil {
+				objects = append(objects, Object{folder + strings.TrimPrefix(path, root), info.Size()})
+			}
+		}
+		if err == nil || errors.Is(err, fs.ErrNotExist) {
+			return ctx.Err()
+		}
+		return err
+	})
+	return objects, classify(err)
+}
+
+func (d Dir) Remove(_ context.Context, key string) error {
+	dir := filepath.Dir(d.path(key))
+	err := os.Remove(d.path(key))
+	if err == nil {
+		err = syncDir(dir)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return classify(err)
+	}
+	// Folders this deep belong to one upload, and are never used again.
+	if strings.Count(key, "/") > 2 {
+		syscall.Rmdir(dir)
+	}
+	return nil
+}

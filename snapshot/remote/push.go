@@ -1,0 +1,285 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/torpor/torpor/internal/frames"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/remote/internal/bucket"
+)
+
+const (
+	// parallelObjects bounds the large objects in flight, and so the memory.
+	parallelObjects = 4
+	// workingSetDepth is how far back a push looks for a working set.
+	workingSetDepth = 16
+)
+
+// A Progress is told how many bytes of a transfer are done. The total is -1 if
+// it is not known. Calls never overlap. A nil Progress is told nothing.
+type Progress func(done, total int64)
+
+type meter struct {
+	mu          sync.Mutex
+	report      Progress
+	done, total int64
+}
+
+func (m *meter) add(n int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.done += n; m.report != nil {
+		m.report(m.done, m.total)
+	}
+}
+
+// Push copies a snapshot and its tags to the remote. It sends only the frames
+// that the remote lacks, and the snapshot appears there only when it is whole.
+func (r *Remote) Push(ctx context.Context, store *snapshot.Store, id snapshot.ID, progress Progress) error {
+	return r.do(ctx, creating, func() error {
+		var tags []string
+		published := false
+		err := r.writing(ctx, func(ctx context.Context, w *writer) error {
+			rec, err := w.upload(ctx, store, id, progress)
+			if err != nil {
+				return err
+			}
+			tags = rec.Tags
+			if err := w.confirm(ctx); err != nil {
+				return err
+			}
+			published = true
+			return r.write(ctx, recordKey(id), rec, bucket.Any)
+		})
+		if published && errors.Is(err, errRevoked) {
+			err = fmt.Errorf("%w; until it is, snapshot %s may be damaged there", err, id)
+		}
+		if err != nil {
+			return err
+		}
+		return each(ctx, len(tags), func(ctx context.Context, i int) error {
+			return r.write(ctx, tagFolder+"/"+tags[i], id, bucket.Any)
+		})
+	})
+}
+
+// A packPlan is what a push does about one pack.
+type packPlan struct {
+	source *frames.Pack
+	index  frames.Index
+	units  []string // that the record will name
+	fresh  *segment // to send; nil if the remote has every frame
+}
+
+// upload sends a snapshot's frames, and returns the record that names them.
+func (w *writer) upload(ctx context.Context, store *snapshot.Store, id snapshot.ID, progress Progress) (record, error) {
+	img, err := store.Load(id)
+	if err != nil {
+		return record{}, err
+	}
+	defer img.Close()
+	info, err := store.Info(id)
+	if err != nil {
+		return record{}, err
+	}
+	needs, err := img.Reader().Needs(ctx)
+	if err != nil {
+		return record{}, err
+	}
+	workingSet := nearestWorkingSet(store, info)
+	hot, err := framesOf(img.Reader(), workingSet)
+	if err != nil {
+		return record{}, err
+	}
+
+	plans := make([]packPlan, len(needs))
+	err = each(ctx, len(plans), func(ctx context.Context, i int) (err error) {
+		plans[i], err = w.plan(ctx, img.Reader().Packs()[i], needs[i], hot[i])
+		return err
+	})
+	if err == nil {
+		err = w.send(ctx, plans, progress)
+	}
+	if err != nil {
+		return record{}, fmt.Errorf("snapshot %s: %w", id, err)
+	}
+	rec := record{img.Manifest, frames.EncodeWorkingSet(workingSet), make(map[snapshot.ID][]string), info.Tags}
+	for _, p := range plans {
+		rec.Segments[snapshot.ID(p.source.ID.String())] = p.units
+	}
+	return rec, nil
+}
+
+// nearestWorkingSet falls back on an ancestor's, since a snapshot that was just
+// taken has never been woken.
+func nearestWorkingSet(store *snapshot.Store, info snapshot.Info) []uint32 {
+	for range workingSetDepth {
+		if pages := store.WorkingSet(info.ID); len(pages) > 0 {
+			return pages
+		}
+		var err error
+		if info, err = store.Info(info.Parent); err != nil {
+			break
+		}
+	}
+	return nil
+}
+
+// framesOf returns, for each pack, the frames that hold those pages of RAM.
+func framesOf(reader *frames.Reader, pages []uint32) ([]frames.Set, error) {
+	sets := make([]frames.Set, len(reader.Packs()))
+	ram, ok := reader.Space(frames.RAM)
+	if !ok {
+		return sets, nil
+	}
+	collect := frames.Visitor{Page: func(_ int64, ref frames.Ref) error {
+		sets[ref.Pack-1].Add(ref.Frame)
+		return nil
+	}}
+	for _, page := range slices.Sorted(slices.Values(pages)) {
+		if err := ram.Walk(int64(page), int64(page)+1, collect); err != nil {
+			return nil, err
+		}
+	}
+	return sets, nil
+}
+
+func (w *writer) plan(ctx context.Context, pack *frames.Pack, need frames.Need, hot frames.Set) (packPlan, error) {
+	p := packPlan{source: pack}
+	segments, err := w.usableSegments(ctx, pack.ID)
+	if err != nil {
+		return p, err
+	}
+	var have frames.Set
+	for _, s := range segments {
+		useful := false
+		for _, e := range s.entries {
+			if need.Frames.Has(e.ordinal) && !have.Has(e.ordinal) {
+				have.Add(e.ordinal)
+				useful = true
+			}
+		}
+		if useful {
+			p.units = append(p.units, s.unit)
+		}
+	}
+	var nodes, first, rest []uint32
+	for ordinal := range need.Frames.All() {
+		switch {
+		case have.Has(ordinal):
+		case need.Nodes.Has(ordinal):
+			nodes = append(nodes, ordinal)
+		case hot.Has(ordinal):
+			first = append(first, ordinal)
+		default:
+			rest = append(rest, ordinal)
+		}
+	}
+	lacking := slices.Concat(nodes, first, rest)
+	if len(lacking) == 0 {
+		return p, nil
+	}
+	if p.index, err = pack.Index(); err != nil {
+		return p, err
+	}
+	p.fresh = w.newSegment(pack.ID, newUnit(packFolder(pack.ID)))
+	p.fresh.nodes = len(nodes)
+	for _, ordinal := range lacking {
+		p.fresh.add(ordinal, uint32(p.index.Size(ordinal)))
+	}
+	p.units = append(p.units, p.fresh.unit)
+	return p, nil
+}
+
+// usableSegments returns the pack's segments that are complete and that no gc
+// means to delete. A push thus mends a remote that has lost an object.
+func (w *writer) usableSegments(ctx context.Context, pack frames.ID) ([]*segment, error) {
+	objects, err := w.list(ctx, packFolder(pack))
+	if err != nil {
+		return nil, err
+	}
+	sizes := make(map[string]int64)
+	for _, o := range objects {
+		sizes[o.Key] = o.Size
+	}
+	var usable []*segment
+	for _, o := range objects {
+		if path.Base(o.Key) != tocName || w.condemned[path.Dir(o.Key)] {
+			continue
+		}
+		s, err := w.loadSegment(ctx, pack, path.Dir(o.Key))
+		if errors.Is(err, frames.ErrDamaged) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		complete := true
+		for i, e := range s.entries {
+			complete = complete && (!s.endsObject(i) || sizes[objectKey(s.unit, e.object)] == s.end(e))
+		}
+		if complete {
+			usable = append(usable, s)
+		}
+	}
+	return usable, nil
+}
+
+// send writes every object of the fresh segments, and then their tables.
+func (w *writer) send(ctx context.Context, plans []packPlan, progress Progress) error {
+	plans = slices.DeleteFunc(slices.Clone(plans), func(p packPlan) bool { return p.fresh == nil })
+	m := &meter{report: progress}
+	for _, p := range plans {
+		for _, e := range p.fresh.entries {
+			m.total += p.fresh.end(e) - int64(e.offset)
+		}
+	}
+	m.add(0)
+	g, sending := errgroup.WithContext(ctx)
+	g.SetLimit(parallelObjects)
+	for _, p := range plans {
+		first := 0
+		for i := range p.fresh.entries {
+			if p.fresh.endsObject(i) {
+				entries := p.fresh.entries[first : i+1]
+				g.Go(func() error { return w.sendObject(sending, p, entries, m) })
+				first = i + 1
+			}
+		}
+	}
+	if err := g.Wait(); err != nil {
+		return err
+	}
+	return each(ctx, len(plans), func(ctx context.Context, i int) error {
+		key := plans[i].fresh.unit + "/" + tocName
+		return w.put(ctx, key, w.vault.seal(key, plans[i].fresh.encodeTOC()), bucket.Any)
+	})
+}
+
+func (w *writer) sendObject(ctx context.Context, p packPlan, entries []entry, m *meter) error {
+	ordinals := make([]uint32, len(entries))
+	for i, e := range entries {
+		ordinals[i] = e.ordinal
+	}
+	var data []byte
+	err := p.source.Copy(ctx, p.index, ordinals, func(ordinal uint32, f frames.Frame) error {
+		if data == nil {
+			data = make([]byte, 0, p.fresh.end(entries[len(entries)-1]))
+		}
+		data = p.fresh.cipher.append(data, ordinal, f)
+		return nil
+	})
+	if err == nil {
+		err = w.put(ctx, objectKey(p.fresh.unit, entries[0].object), data, bucket.Any)
+	}
+	if err == nil {
+		m.add(int64(len(data)))
+	}
+	return err
+}

@@ -1,0 +1,61 @@
+//go:build s3
+
+package remote
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"log"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/s3test"
+	"github.com/torpor/torpor/snapshot/remote/internal/bucket"
+)
+
+// With this file every test of the package runs against SeaweedFS.
+var server *s3test.Server
+
+func TestMain(m *testing.M) {
+	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
+	defer cancel()
+	var err error
+	if server, err = s3test.Start(ctx); err != nil {
+		log.Fatal(err)
+	}
+	defer server.Close()
+	m.Run()
+}
+
+func newPlace(testing.TB) Config {
+	return Config{
+		URL:      "s3://" + s3test.Bucket + "/a b+c/" + rand.Text(),
+		Endpoint: server.Endpoint, AccessKey: s3test.AccessKey, SecretKey: s3test.SecretKey,
+	}
+}
+
+func TestRefusalsAreNotRetried(t *testing.T) {
+	wrongSecret, wrongBucket := newPlace(t), newPlace(t)
+	wrongSecret.SecretKey, wrongBucket.URL = "wrong", "s3://no-such-bucket"
+	for want, c := range map[string]Config{"SignatureDoesNotMatch": wrongSecret, "NoSuchBucket": wrongBucket} {
+		h := newHost(t, c)
+		_, err := h.List(t.Context())
+		wantError(t, err, bucket.ErrRefused, c.URL[:10], want)
+		if n := h.Traffic().Requests; n != 1 {
+			t.Errorf("%s took %d requests", want, n)
+		}
+	}
+}
+
+func TestServerThatIsDown(t *testing.T) {
+	link := server.Link(0)
+	defer link.Close()
+	c := newPlace(t)
+	c.Endpoint, c.Timeout = link.Endpoint, time.Second
+	link.Cut.Store(true)
+	_, err := newHost(t, c).List(t.Context())
+	if wantError(t, err, nil, "gave up after 5 attempts"); errors.Is(err, ErrNotFound) {
+		t.Errorf("a server that is down is taken for an empty one: %v", err)
+	}
+}

@@ -1,0 +1,232 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/remote/internal/bucket"
+)
+
+const headFolder = dataFolder + "/heads"
+
+func headKey(unit string) string { return unit + "/record" }
+
+// A Sandbox is a sandbox as the remote knows it.
+type Sandbox struct {
+	Name string `json:"name"`
+	// Snapshot is the state that was last published.
+	Snapshot snapshot.ID `json:"snapshot,omitempty"`
+	// Spec is the JSON value that was published with it.
+	Spec   json.RawMessage `json:"spec,omitempty"`
+	Token  uint64          `json:"token"`
+	Holder string          `json:"holder,omitempty"` // empty if any host may resume it
+}
+
+func (s leaseState) sandbox(name string) Sandbox {
+	sb := Sandbox{Name: name, Snapshot: s.Snapshot, Spec: s.Spec, Token: s.Token}
+	if s.held() {
+		sb.Holder = s.Holder
+	}
+	return sb
+}
+
+// nameKey returns the key of a sandbox or a file.
+func nameKey(folder, name string) (string, error) {
+	// The suffix lets a name look like a snapshot's id, which a tag may not.
+	if name == "" || snapshot.CheckTag(name+"_") != nil {
+		return "", fmt.Errorf("bad name %q: use up to 127 letters, digits and . _ - : + @, starting with a letter or digit", name)
+	}
+	return folder + "/" + name, nil
+}
+
+// Sandboxes lists the sandboxes on the remote, by name.
+func (r *Remote) Sandboxes(ctx context.Context) ([]Sandbox, error) {
+	return use(ctx, r, reading, func() ([]Sandbox, error) {
+		states, err := readAll[leaseState](ctx, r, sandboxFolder)
+		list := []Sandbox{}
+		for name, s := range states {
+			if s.Head != "" || s.held() {
+				list = append(list, s.sandbox(name))
+			}
+		}
+		slices.SortFunc(list, func(a, b Sandbox) int { return cmp.Compare(a.Name, b.Name) })
+		return list, err
+	})
+}
+
+// A Claim asks for the lease of a sandbox.
+type Claim struct {
+	Name   string
+	Holder string // who asks, for others to see
+	// New claims a name under which nothing is published. Without it,
+	// something must be.
+	New bool
+	// Force takes the lease from its holder, whose VM may then run on until
+	// its next renewal. What the holder has not published is lost.
+	Force bool
+}
+
+// Acquire takes the lease of a sandbox. Of hosts that race, one wins, and the
+// others get ErrHeld. The winner must Keep, Park, Publish or Release it.
+func (r *Remote) Acquire(ctx context.Context, c Claim) (lease *Lease, sb Sandbox, err error) {
+	err = r.do(ctx, access(c.New), func() error {
+		key, err := nameKey(sandboxFolder, c.Name)
+		if err != nil {
+			return err
+		}
+		s, err := r.acquire(ctx, key, c)
+		if err != nil {
+			return fmt.Errorf("sandbox %s: %w", c.Name, err)
+		}
+		lease, sb = &Lease{r, key, s.Token}, s.sandbox(c.Name)
+		return nil
+	})
+	return lease, sb, err
+}
+
+func (r *Remote) acquire(ctx context.Context, key string, c Claim) (leaseState, error) {
+	honoured := make(chan error, 1)
+	go func() { honoured <- r.checkConditionalWrites(ctx) }()
+	s, version, err := read[leaseState](ctx, r, key)
+	if errors.Is(err, bucket.ErrMissing) {
+		version, err = bucket.Absent, nil
+	}
+	if err = cmp.Or(err, <-honoured); err != nil {
+		return s, err
+	}
+	switch {
+	case version == bucket.Any:
+		return s, fmt.Errorf("%w: it gives objects no ETag", ErrNoConditionalWrites)
+	case s.held() && !c.Force && s.Expires.IsZero():
+		return s, fmt.Errorf("%w: it is asleep on %s", ErrHeld, s.Holder)
+	case s.held() && !c.Force:
+		return s, fmt.Errorf("%w: %s holds the lease, with token %d", ErrHeld, s.Holder, s.Token)
+	case c.New && s.Head != "":
+		return s, errors.New("the remote has another sandbox of that name")
+	case !c.New && s.Head == "":
+		return s, ErrNotFound
+	}
+	s.Token, s.Holder, s.Expires = s.Token+1, cmp.Or(c.Holder, "a host"), time.Now().Add(r.config.LeaseTTL)
+	if err = r.write(ctx, key, s, version); errors.Is(err, bucket.ErrConflict) {
+		err = fmt.Errorf("%w: it came first", ErrHeld)
+	}
+	return s, err
+}
+
+// Lease returns the lease that Acquire granted with token. It makes no request.
+func (r *Remote) Lease(name string, token uint64) (*Lease, error) {
+	key, err := nameKey(sandboxFolder, name)
+	if err != nil {
+		return nil, err
+	}
+	return &Lease{r, key, token}, nil
+}
+
+// Link is Remote.Link for the sandbox's published state, which stays unlisted.
+func (l *Lease) Link(ctx context.Context, store *snapshot.Store) (snapshot.Info, error) {
+	r := l.remote
+	return use(ctx, r, reading, func() (snapshot.Info, error) {
+		s, _, err := read[leaseState](ctx, r, l.key)
+		if err != nil {
+			return snapshot.Info{}, err
+		}
+		if s.Token != l.token {
+			return snapshot.Info{}, ErrLeaseLost
+		}
+		if err := checkUnit(s.Head); err != nil {
+			return snapshot.Info{}, err
+		}
+		rec, _, err := read[record](ctx, r, headKey(s.Head))
+		if err != nil {
+			return snapshot.Info{}, asDamage(err)
+		}
+		return r.link(ctx, store, headKey(s.Head), rec, true)
+	})
+}
+
+// Publish sends a snapshot, then makes it the sandbox's state and gives the
+// lease up in one write. With a lost lease it changes nothing. It keeps the
+// lease while it sends, and can be repeated after any failure.
+func (l *Lease) Publish(ctx context.Context, store *snapshot.Store, id snapshot.ID, spec json.RawMessage, progress Progress) error {
+	r := l.remote
+	return r.do(ctx, reading, func() error {
+		err := r.writing(ctx, func(ctx context.Context, w *writer) error {
+			head := newUnit(headFolder)
+			err := l.during(ctx, func(ctx context.Context) error {
+				rec, err := w.upload(ctx, store, id, progress)
+				if err != nil {
+					return err
+				}
+				rec.Tags = nil
+				return r.write(ctx, headKey(head), rec, bucket.Any)
+			})
+			if err == nil {
+				err = w.confirm(ctx)
+			}
+			if err != nil {
+				return err
+			}
+			return l.update(ctx, func(s *leaseState) {
+				*s = leaseState{Token: s.Token, Head: head, Snapshot: id, Spec: spec}
+			})
+		})
+		if errors.Is(err, ErrLeaseLost) && l.published(ctx, id) {
+			return nil
+		}
+		return err
+	})
+}
+
+// published reports whether the sandbox's state is id, and all there: an
+// earlier attempt may have succeeded without hearing so.
+func (l *Lease) published(ctx context.Context, id snapshot.ID) bool {
+	s, _, err := read[leaseState](ctx, l.remote, l.key)
+	if err != nil || s.Snapshot != id || checkUnit(s.Head) != nil {
+		return false
+	}
+	_, _, err = read[recordIndex](ctx, l.remote, headKey(s.Head))
+	return err == nil
+}
+
+// during renews the lease, and keeps it while work runs.
+func (l *Lease) during(ctx context.Context, work func(context.Context) error) error {
+	if err := l.renew(ctx); err != nil {
+		return err
+	}
+	return l.renewing(ctx, work)
+}
+
+// renewing is for work whose end is fenced by a conditional write. Unlike a
+// guest it can go on through failed renewals, and stops only at a sure loss.
+func (l *Lease) renewing(ctx context.Context, work func(context.Context) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	stopped := make(chan struct{})
+	go func() {
+		defer close(stopped)
+		for sleep(ctx, l.remote.config.LeaseTTL/5) {
+			if err := l.renew(ctx); errors.Is(err, ErrLeaseLost) {
+				cancel(err)
+			}
+		}
+	}()
+	err := work(ctx)
+	if cause := context.Cause(ctx); err != nil && errors.Is(cause, ErrLeaseLost) {
+		err = cause
+	}
+	cancel(nil)
+	<-stopped
+	return err
+}
+
+// Delete gives the lease up and deletes the sandbox from the remote.
+func (l *Lease) Delete(ctx context.Context) error {
+	return l.remote.do(ctx, reading, func() error {
+		return l.update(ctx, func(s *leaseState) { *s = leaseState{Token: s.Token} })
+	})
+}
