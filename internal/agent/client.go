@@ -82,6 +82,16 @@ func (c *Client) Signal(ctx context.Context, id string, signal syscall.Signal) e
 	return err
 }
 
+// Signalled returns those of the guest's threads that are in uninterruptible
+// sleep. A thread that waits on a volume gets there when a signal is pending.
+func (c *Client) Signalled(ctx context.Context, threads []uint32) ([]uint32, error) {
+	reply, err := call[*wire.Blocked](ctx, c, &wire.Blocked{Threads: threads})
+	if err != nil {
+		return nil, err
+	}
+	return reply.Threads, nil
+}
+
 // call makes a request that has one reply.
 func call[Reply wire.Message](ctx context.Context, c *Client, request wire.Message) (reply Reply, err error) {
 	err = c.retry(ctx, func(conn *wire.Conn) (_ bool, err error) {

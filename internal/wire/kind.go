@@ -28,6 +28,7 @@ const (
 	kindResize
 	kindList
 	kindProcs
+	kindBlocked
 )
 
 func (*Error) kind() kind    { return kindError }
@@ -48,6 +49,7 @@ func (*Signal) kind() kind   { return kindSignal }
 func (*Resize) kind() kind   { return kindResize }
 func (*List) kind() kind     { return kindList }
 func (*Procs) kind() kind    { return kindProcs }
+func (*Blocked) kind() kind  { return kindBlocked }
 
 // message returns an empty message of kind k, or nil.
 func (k kind) message() Message {
@@ -88,6 +90,8 @@ func (k kind) message() Message {
 		return new(List)
 	case kindProcs:
 		return new(Procs)
+	case kindBlocked:
+		return new(Blocked)
 	}
 	return nil
 }

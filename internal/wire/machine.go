@@ -72,6 +72,13 @@ type Settle struct{}
 
 func (*Settle) fields(*codec) {}
 
+// Blocked asks which of some threads are in uninterruptible sleep, and answers.
+type Blocked struct{ Threads []uint32 }
+
+func (b *Blocked) fields(c *codec) {
+	list(c, &b.Threads, func(thread *uint32) { number(c, thread) })
+}
+
 // time is nanoseconds since 1970, and 0 for the zero Time.
 func (c *codec) time(v *time.Time) {
 	var n int64

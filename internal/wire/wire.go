@@ -7,6 +7,7 @@
 //	Defaults, Settle      OK
 //	Signal, Resize        OK
 //	List                  Procs
+//	Blocked               Blocked
 //	Start                 OK, and what follows an Attach if Start names a Reader
 //	Attach                OK, Output..., End; the host sends Ack..., Done
 //	Input...              one Accepted for each
@@ -37,6 +38,9 @@ const (
 	AgentPort = 1024
 	// HostPort is where the host answers the guest's HTTP calls.
 	HostPort = 1025
+	// LastPrivilegedPort is the highest port that only the guest's root can
+	// call from. Init's calls come from such a port.
+	LastPrivilegedPort = 1023
 )
 
 // Limits of the protocol.

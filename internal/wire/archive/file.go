@@ -17,7 +17,7 @@ func WriteFile(name string, r io.Reader, mode fs.FileMode, owner *Owner) error {
 	if target, err := filepath.EvalSymlinks(name); err == nil {
 		name = target
 	}
-	if err := makeFolders(filepath.Dir(name), owner); err != nil {
+	if err := MakeFolders(filepath.Dir(name), owner); err != nil {
 		return err
 	}
 	parent, err := os.OpenRoot(filepath.Dir(name))
@@ -30,11 +30,12 @@ func WriteFile(name string, r io.Reader, mode fs.FileMode, owner *Owner) error {
 	})
 }
 
-func makeFolders(name string, owner *Owner) error {
+// MakeFolders is os.MkdirAll, and gives the folders that it makes to owner.
+func MakeFolders(name string, owner *Owner) error {
 	if _, err := os.Stat(name); !errors.Is(err, fs.ErrNotExist) || name == filepath.Dir(name) {
 		return err
 	}
-	if err := makeFolders(filepath.Dir(name), owner); err != nil {
+	if err := MakeFolders(filepath.Dir(name), owner); err != nil {
 		return err
 	}
 	err := os.Mkdir(name, 0o755)

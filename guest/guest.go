@@ -1,0 +1,39 @@
+// Package guest is what runs inside a sandbox: init, and the agent through which
+// the host runs commands and copies files. Both are one process, the first.
+package guest
+
+import (
+	"fmt"
+	"log"
+	"os"
+
+	"github.com/torpor/torpor/guest/internal/child"
+	"github.com/torpor/torpor/guest/internal/server"
+	"github.com/torpor/torpor/guest/internal/system"
+)
+
+// Main boots the guest and serves the host. It does not return: after a fatal
+// error it prints the cause on the console and stops the machine.
+func Main() {
+	if os.Getpid() != 1 {
+		fmt.Fprintln(os.Stderr, "torpor-init runs only as process 1 of a guest")
+		os.Exit(2)
+	}
+	log.SetFlags(0)
+	log.SetPrefix("torpor-init: ")
+	log.Printf("fatal: %v", run())
+	system.Halt()
+}
+
+func run() error {
+	reaper := child.NewReaper()
+	machine, err := system.Boot(reaper)
+	if err != nil {
+		return err
+	}
+	agent, err := server.New(server.Config{Machine: machine, Reaper: reaper, DefaultsFile: system.DefaultsFile})
+	if err != nil {
+		return err
+	}
+	return machine.Accept(func(conn *os.File) { agent.Serve(conn) })
+}

@@ -1,0 +1,243 @@
+// Package server is the guest's side of the wire protocol: it runs commands and
+// transfers, and keeps them and their output apart from any connection.
+package server
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"io"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/torpor/torpor/guest/internal/child"
+	"github.com/torpor/torpor/guest/internal/outlog"
+	"github.com/torpor/torpor/internal/wire"
+)
+
+const defaultGrace = 15 * time.Second
+
+// A Machine does the part of a request that changes the whole system.
+type Machine interface {
+	// Wake returns a warning for each wake hook that failed. env is the hooks'.
+	Wake(wake *wire.Wake, env []string) (warnings []string, err error)
+	Settle() error
+}
+
+// Config is what a Server needs.
+type Config struct {
+	Machine      Machine
+	Reaper       *child.Reaper
+	DefaultsFile string
+	// Grace is how long output is held for a reader that lost its connection.
+	Grace time.Duration
+}
+
+// A Server is the agent.
+type Server struct {
+	config   Config
+	null     *os.File
+	defaults atomic.Pointer[wire.Defaults]
+
+	mu        sync.Mutex
+	processes []*process // guarded by mu; oldest first
+	finishes  int        // guarded by mu
+}
+
+// New returns a Server with the defaults that were last stored.
+func New(config Config) (*Server, error) {
+	config.Grace = cmp.Or(config.Grace, defaultGrace)
+	s := &Server{config: config}
+	defaults, err := loadDefaults(config.DefaultsFile)
+	if err != nil {
+		return nil, err
+	}
+	s.defaults.Store(defaults)
+	if s.null, err = os.Open(os.DevNull); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// Serve answers the requests on one connection, and closes it.
+func (s *Server) Serve(stream io.ReadWriteCloser) {
+	defer stream.Close()
+	conn := wire.NewConn(stream)
+	for {
+		request, err := conn.Receive()
+		if _, malformed := errors.AsType[*wire.Error](err); err != nil && !malformed {
+			return
+		}
+		var reply wire.Message
+		if err == nil {
+			reply, err = s.handle(conn, stream, request)
+		}
+		if err != nil {
+			reply = wire.AsError(err)
+		}
+		// Only input takes more than one request.
+		if _, more := reply.(*wire.Accepted); reply == nil || conn.Send(reply) != nil || !more {
+			return
+		}
+	}
+}
+
+// handle returns the reply to request, or nil if it has replied itself.
+func (s *Server) handle(conn *wire.Conn, stream io.Closer, request wire.Message) (wire.Message, error) {
+	switch request := request.(type) {
+	case *wire.Wake:
+		return s.wake(request)
+	case *wire.Defaults:
+		return &wire.OK{}, s.configure(request)
+	case *wire.Settle:
+		s.mu.Lock()
+		s.dropFinished(0, 0)
+		s.mu.Unlock()
+		return &wire.OK{}, s.config.Machine.Settle()
+	case *wire.List:
+		return s.list(), nil
+	case *wire.Blocked:
+		return blocked(request), nil
+	case *wire.Start:
+		p, reader, err := s.start(request)
+		if err != nil || reader == nil {
+			return &wire.OK{}, err
+		}
+		s.follow(conn, stream, p, reader)
+		return nil, nil
+	case *wire.Attach:
+		return nil, s.attach(conn, stream, request)
+	case *wire.Input:
+		return s.feed(request)
+	case *wire.Signal:
+		p, err := s.find(request.ID)
+		if err != nil {
+			return nil, err
+		}
+		return &wire.OK{}, p.signal(request)
+	case *wire.Resize:
+		return &wire.OK{}, s.resize(request)
+	}
+	return nil, wire.Unexpected(request)
+}
+
+func (s *Server) wake(request *wire.Wake) (wire.Message, error) {
+	prolong := func() {
+		for _, p := range s.all() {
+			p.log.Prolong()
+		}
+	}
+	if request.NewIdentity {
+		for _, p := range s.all() {
+			p.log.Evict()
+		}
+	}
+	// Before, since the wake may be slow; after, since only then can readers redial.
+	prolong()
+	defer prolong()
+	warnings, err := s.config.Machine.Wake(request, s.defaults.Load().Env)
+	return &wire.Hello{Version: wire.Version, Warnings: warnings}, err
+}
+
+func (s *Server) feed(piece *wire.Input) (wire.Message, error) {
+	p, err := s.find(piece.ID)
+	if err != nil {
+		return nil, err
+	}
+	if p.input == nil {
+		return &wire.Accepted{Closed: true}, nil
+	}
+	closed, err := p.input.write(piece)
+	return &wire.Accepted{Closed: closed}, err
+}
+
+func (s *Server) resize(request *wire.Resize) error {
+	p, err := s.find(request.ID)
+	if err != nil {
+		return err
+	}
+	if p.resize == nil {
+		return wire.Errorf(wire.ErrFailed, "process %s has no terminal", p.id)
+	}
+	return p.resize(request.Size)
+}
+
+func (s *Server) attach(conn *wire.Conn, stream io.Closer, request *wire.Attach) error {
+	p, err := s.find(request.ID)
+	if err != nil {
+		return err
+	}
+	reader, err := p.log.Attach(request.Reader, request.Offset, request.Acked)
+	if errors.Is(err, outlog.ErrTooManyReaders) {
+		return wire.Errorf(wire.ErrLimit, "%v", err)
+	}
+	if err == nil {
+		s.follow(conn, stream, p, reader)
+	}
+	return err
+}
+
+// follow sends a process's output until the reader is done or is lost.
+func (s *Server) follow(conn *wire.Conn, stream io.Closer, p *process, reader *outlog.Reader) {
+	go func() {
+		if sendOutput(conn, p, reader) != nil {
+			stream.Close()
+		}
+	}()
+	for {
+		message, _ := conn.Receive()
+		switch message := message.(type) {
+		case *wire.Ack:
+			reader.Ack(message.Offset)
+		case *wire.Done:
+			reader.Leave()
+			// A command that somebody waited for has now had its use.
+			if !p.detached && p.end.Load() != nil && !p.log.Stats().Held {
+				s.forget(p)
+			}
+			return
+		default:
+			reader.Break()
+			return
+		}
+	}
+}
+
+// sendOutput sends together whatever is ready together: each write is a packet
+// and an interrupt.
+func sendOutput(conn *wire.Conn, p *process, reader *outlog.Reader) error {
+	batch, size := []wire.Message{&wire.OK{}}, 0
+	for {
+		if len(batch) > 0 && (size >= bufferSize || len(batch) >= wire.AckFrames || !reader.Ready()) {
+			if err := conn.Send(batch...); err != nil {
+				return err
+			}
+			batch, size = batch[:0], 0
+		}
+		piece, err := reader.Next()
+		if err == io.EOF {
+			return conn.Send(append(batch, p.end.Load())...)
+		}
+		if err != nil {
+			return err
+		}
+		batch = append(batch, &wire.Output{Offset: piece.Offset, Stderr: piece.Stderr, Data: piece.Data})
+		size += len(piece.Data)
+	}
+}
+
+// blocked returns those of the threads that are in uninterruptible sleep.
+func blocked(request *wire.Blocked) *wire.Blocked {
+	reply := new(wire.Blocked)
+	for _, thread := range request.Threads {
+		// The state follows the command's name, which may hold anything.
+		stat, err := os.ReadFile("/proc/" + strconv.FormatUint(uint64(thread), 10) + "/stat")
+		if err == nil && bytes.HasPrefix(stat[bytes.LastIndexByte(stat, ')')+1:], []byte(" D")) {
+			reply.Threads = append(reply.Threads, thread)
+		}
+	}
+	return reply
+}

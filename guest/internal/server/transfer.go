@@ -1,0 +1,100 @@
+package server
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"syscall"
+
+	"github.com/torpor/torpor/guest/internal/child"
+	"github.com/torpor/torpor/guest/internal/outlog"
+	"github.com/torpor/torpor/internal/wire"
+	"github.com/torpor/torpor/internal/wire/archive"
+)
+
+var errCancelled = errors.New("the transfer was cancelled")
+
+// launchTransfer starts transfer, and calls finish when it has ended.
+func (s *Server) launchTransfer(p *process, transfer wire.Transfer) error {
+	if transfer.Path == "" {
+		return errors.New("the path is empty")
+	}
+	defaults := *s.defaults.Load()
+	transfer.Path = child.Absolute(transfer.Path, defaults)
+	in, feed := io.Pipe()
+	p.input = &input{w: feed}
+	p.kill = func(syscall.Signal) error {
+		p.log.Discard()
+		return feed.CloseWithError(errCancelled)
+	}
+	go func() {
+		var end wire.End
+		if err := runTransfer(transfer, defaults, in, logWriter{p.log}); err != nil {
+			end = wire.End{Exit: wire.Exit{Code: 1}, Failure: *wire.AsError(err)}
+		}
+		in.Close()
+		s.finish(p, end)
+	}()
+	return nil
+}
+
+func runTransfer(t wire.Transfer, defaults wire.Defaults, in io.Reader, out io.Writer) error {
+	switch t.Direction {
+	case wire.PackTree:
+		buffered := bufio.NewWriterSize(out, bufferSize)
+		if err := archive.Pack(buffered, t.Path); err != nil {
+			return err
+		}
+		return buffered.Flush()
+	case wire.UnpackTree:
+		return archive.Unpack(in, t.Path, t.Name, archive.Options{Trusted: true, Owner: ownerOf(defaults)})
+	case wire.ReadFile:
+		return readFile(t.Path, out)
+	case wire.WriteFile:
+		if err := archive.WriteFile(t.Path, in, fs.FileMode(t.Mode).Perm(), ownerOf(defaults)); err != nil {
+			return fmt.Errorf("write %s: %w", t.Path, err)
+		}
+		return nil
+	}
+	return wire.Errorf(wire.ErrProtocol, "unknown kind of transfer %d", t.Direction)
+}
+
+// ownerOf returns the default user, who must be able to edit what is copied in.
+// If the image names none that exists, files are root's.
+func ownerOf(defaults wire.Defaults) *archive.Owner {
+	if defaults.User == "" {
+		return nil
+	}
+	user, err := child.LookupUser(defaults.User)
+	if err != nil {
+		return nil
+	}
+	return &archive.Owner{UID: int(user.UID), GID: int(user.GID)}
+}
+
+func readFile(name string, out io.Writer) error {
+	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is not a regular file", name)
+	}
+	buf := getBuffer()
+	defer putBuffer(buf)
+	_, err = io.CopyBuffer(out, struct{ io.Reader }{file}, buf)
+	return err
+}
+
+type logWriter struct{ log *outlog.Log }
+
+func (w logWriter) Write(p []byte) (int, error) {
+	if err := w.log.Append(false, p); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}

@@ -1,0 +1,163 @@
+// Package system is init's work on the machine as a whole: boot, wake, and the
+// services that every guest has.
+package system
+
+import (
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/guest/internal/child"
+	"github.com/torpor/torpor/internal/wire"
+)
+
+// What the initramfs holds.
+const (
+	modulesDir  = "/torpor/modules"
+	sidecarFile = "/torpor/agentmem"
+	userlandDir = "/userland"
+)
+
+// Paths in the running guest.
+const (
+	runDir     = "/run/torpor"
+	hostSocket = runDir + "/host.sock"
+	// privateDir is root's alone.
+	privateDir = runDir + "/private"
+	// diskDir is the writable disk itself, beside the overlay's layer on it.
+	diskDir = privateDir + "/disk"
+	// DefaultsFile is where the agent keeps an image's defaults.
+	DefaultsFile = diskDir + "/defaults"
+)
+
+// A Machine is a booted guest.
+type Machine struct {
+	reaper   *child.Reaper
+	listener *os.File
+
+	mu       sync.Mutex // held through a Wake or Settle; guards what follows
+	random   int        // /dev/urandom
+	identity identity
+	volumes  volumes
+}
+
+// Boot takes a kernel that has just started init to a guest that can run commands.
+func Boot(reaper *child.Reaper) (*Machine, error) {
+	// Go's default is to exit on these, and the kernel panics if init exits.
+	// They are caught, not ignored, because children inherit an ignored signal.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM,
+		syscall.SIGABRT, syscall.SIGPIPE, syscall.SIGILL, syscall.SIGTRAP, syscall.SIGSTKFLT, syscall.SIGSYS,
+		syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGFPE)
+
+	m := &Machine{reaper: reaper}
+	for _, step := range []struct {
+		name string
+		run  func() error
+	}{
+		{"mount the kernel's filesystems", mountKernelFilesystems},
+		{"tune the kernel", tuneKernel},
+		{"load modules", loadModules},
+		// Early, so that the host's first call waits in the backlog instead of
+		// being refused and retried.
+		{"listen on vsock", func() (err error) { m.listener, err = listenVsock(wire.AgentPort); return err }},
+		{"build the root filesystem", switchRoot},
+		{"set up /etc", m.identity.open},
+		{"open /dev/urandom", m.openRandom},
+		{"set up the network", configureNetwork},
+		{"listen on " + hostSocket, startHostProxy},
+		{"start agentmem", func() error { return startSidecar(reaper) }},
+		{"tune the runtime", tuneRuntime},
+	} {
+		if err := step.run(); err != nil {
+			return nil, fmt.Errorf("%s: %w", step.name, err)
+		}
+	}
+	return m, nil
+}
+
+// Accept calls serve, in a goroutine, with each connection from the host.
+func (m *Machine) Accept(serve func(*os.File)) error {
+	return acceptAll(m.listener, func(conn *os.File, peer unix.Sockaddr) {
+		// Any user could otherwise become root through vsock's loopback.
+		if from, ok := peer.(*unix.SockaddrVM); !ok || from.CID != unix.VMADDR_CID_HOST {
+			conn.Close()
+			return
+		}
+		serve(conn)
+	})
+}
+
+// Halt stops the machine once the console has had its last words.
+func Halt() {
+	unix.Sync()
+	_ = unix.IoctlSetInt(1, unix.TCSBRK, 1) // tcdrain; there may be no console.
+	log.Fatalf("cannot stop the machine: %v", unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART))
+}
+
+func loadModules() error {
+	modules, err := os.ReadDir(modulesDir)
+	if os.IsNotExist(err) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	for _, module := range modules {
+		file, err := os.Open(filepath.Join(modulesDir, module.Name()))
+		if err != nil {
+			return err
+		}
+		err = unix.FinitModule(int(file.Fd()), "", 0)
+		file.Close()
+		// ENODEV is a module that has no use on this CPU.
+		if err != nil && err != unix.EEXIST && err != unix.ENODEV {
+			return fmt.Errorf("%s: %w", module.Name(), err)
+		}
+	}
+	return os.RemoveAll(modulesDir)
+}
+
+// setKnobs writes kernel settings, and skips those that this kernel lacks.
+func setKnobs(knobs map[string]string) error {
+	for name, value := range knobs {
+		file, err := os.OpenFile(name, os.O_WRONLY, 0)
+		if os.IsNotExist(err) {
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		_, err = file.WriteString(value)
+		file.Close()
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func tuneKernel() error {
+	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 16, Max: 1 << 20}); err != nil {
+		return err
+	}
+	return setKnobs(map[string]string{
+		// One touch of a huge page would dirty 2 MiB of every clone and snapshot.
+		"/sys/kernel/mm/transparent_hugepage/enabled": "madvise",
+		// These wake an idle guest, or move pages and so dirty them.
+		"/proc/sys/vm/compaction_proactiveness":   "0",
+		"/proc/sys/vm/stat_interval":              "600",
+		"/proc/sys/kernel/watchdog":               "0",
+		"/proc/sys/kernel/hung_task_timeout_secs": "0",
+		// The host's network has no IPv6, and router solicitations never stop.
+		"/proc/sys/net/ipv6/conf/default/disable_ipv6": "1",
+		// As in a container.
+		"/proc/sys/net/ipv4/ping_group_range":           "0 2147483647",
+		"/proc/sys/net/ipv4/ip_unprivileged_port_start": "0",
+	})
+}

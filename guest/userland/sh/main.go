@@ -1,0 +1,162 @@
+// Sh is the userland's shell: the interpreter behind u-root's gosh, with the
+// command line and the background processes that scripts expect of /bin/sh.
+//
+//	sh [-aefilnsux] [-o OPTION] [-c SCRIPT [NAME [ARG]...] | FILE [ARG]...]
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+
+	"golang.org/x/term"
+	"mvdan.cc/sh/v3/interp"
+	"mvdan.cc/sh/v3/syntax"
+)
+
+func main() {
+	err := run(os.Args[1:])
+	if status, ok := interp.IsExitStatus(err); ok {
+		os.Exit(int(status))
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "sh:", err)
+		if errors.Is(err, os.ErrNotExist) {
+			os.Exit(127)
+		}
+		os.Exit(2)
+	}
+}
+
+// invocation is a parsed command line.
+type invocation struct {
+	options  []string // as the set builtin takes them
+	operands []string
+	inline   bool // -c
+	stdin    bool // -s
+	prompt   bool // -i
+}
+
+func parseArgs(args []string) (in invocation) {
+	for len(args) > 0 && strings.HasPrefix(args[0], "-") {
+		letters := args[0][1:]
+		args = args[1:]
+		if letters == "" || letters == "-" {
+			break
+		}
+		for _, letter := range letters {
+			switch {
+			case letter == 'c':
+				in.inline = true
+			case letter == 's':
+				in.stdin = true
+			case letter == 'i':
+				in.prompt = true
+			case letter == 'l': // The userland has no profile to read.
+			case letter == 'o' && len(args) > 0:
+				in.options, args = append(in.options, "-o", args[0]), args[1:]
+			default:
+				in.options = append(in.options, "-"+string(letter))
+			}
+		}
+	}
+	in.operands = args
+	return in
+}
+
+func run(args []string) error {
+	in := parseArgs(args)
+	var script io.Reader
+	name, params := "sh", in.operands
+	switch {
+	case in.inline && len(params) == 0:
+		return errors.New("-c needs a script")
+	case in.inline:
+		script, params = strings.NewReader(params[0]), params[1:]
+		if len(params) > 0 {
+			name, params = params[0], params[1:]
+		}
+	case !in.stdin && len(params) > 0:
+		file, err := os.Open(params[0])
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		script, name, params = file, params[0], params[1:]
+	}
+
+	jobs := new(jobTable)
+	runner, err := interp.New(
+		interp.StdIO(os.Stdin, os.Stdout, os.Stderr),
+		interp.Params(append(append(in.options, "--"), params...)...),
+		interp.CallHandler(jobs.redirectBuiltins),
+		interp.ExecHandlers(jobs.handle),
+	)
+	if err != nil {
+		return err
+	}
+	jobs.name = name
+	if script == nil {
+		if in.prompt || term.IsTerminal(0) {
+			return converse(runner, jobs)
+		}
+		script = os.Stdin
+	}
+	program, err := syntax.NewParser().Parse(script, name)
+	if err != nil {
+		return err
+	}
+	jobs.rewrite(program)
+	return runner.Run(context.Background(), program)
+}
+
+// converse runs statements as they are typed.
+func converse(runner *interp.Runner, jobs *jobTable) (status error) {
+	// Caught rather than ignored, because children inherit an ignored signal.
+	interrupts := make(chan os.Signal, 1)
+	signal.Notify(interrupts, os.Interrupt)
+	for {
+		fmt.Fprint(os.Stderr, "$ ")
+		parser := syntax.NewParser()
+		err := parser.Interactive(os.Stdin, func(statements []*syntax.Stmt) bool {
+			if parser.Incomplete() {
+				fmt.Fprint(os.Stderr, "> ")
+				return true
+			}
+			for _, statement := range statements {
+				jobs.rewrite(statement)
+				if status = runInterruptibly(runner, statement, interrupts); runner.Exited() && !errors.Is(status, context.Canceled) {
+					return false
+				}
+			}
+			fmt.Fprint(os.Stderr, "$ ")
+			return true
+		})
+		var typo syntax.ParseError
+		if !errors.As(err, &typo) {
+			return errors.Join(err, status)
+		}
+		fmt.Fprintln(os.Stderr, "sh:", err)
+	}
+}
+
+func runInterruptibly(runner *interp.Runner, statement *syntax.Stmt, interrupts <-chan os.Signal) error {
+	select {
+	case <-interrupts: // Typed at the prompt.
+	default:
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	go func() {
+		select {
+		case <-interrupts:
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	return runner.Run(ctx, statement)
+}
