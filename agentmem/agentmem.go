@@ -1,0 +1,180 @@
+// Package agentmem is an agent's memory and its checkpoints, with provenance
+// on every write.
+//
+// Open gives a Client for a store, through its server if one is running and
+// otherwise in this process. Serve runs that server. The requests and replies
+// are in package api.
+package agentmem
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/agentmem/internal/embed"
+	"github.com/torpor/torpor/agentmem/internal/engine"
+	"github.com/torpor/torpor/agentmem/internal/openai"
+	"github.com/torpor/torpor/agentmem/internal/server"
+	"github.com/torpor/torpor/internal/memhttp"
+)
+
+// Where things are in a sandbox.
+const (
+	sandboxDir    = "/var/lib/agentmem"
+	sandboxSocket = "/run/agentmem.sock"
+	sandboxHost   = "/run/torpor/host.sock"
+)
+
+// Endpoint is a model on an OpenAI-compatible server.
+type Endpoint struct {
+	URL, Model, Key string
+}
+
+// Config names a store.
+type Config struct {
+	// Dir is the store's folder. In a sandbox it may be left empty.
+	Dir string
+	// Socket is its server's. It defaults to agentmem.sock in Dir.
+	Socket string
+	// Session is the token to act under. Without one the caller must own the store.
+	Session string
+	// Host is the socket that leads from a sandbox to its host.
+	Host string
+	// Embeddings replaces the installed model, and Chat extractive summaries.
+	// They count in the process that has the store open.
+	Embeddings, Chat Endpoint
+}
+
+// FromEnv returns the configuration in the AGENTMEM_ variables.
+func FromEnv() Config {
+	env := func(name string) string { return os.Getenv("AGENTMEM_" + name) }
+	endpoint := func(p string) Endpoint { return Endpoint{env(p + "_URL"), env(p + "_MODEL"), env(p + "_KEY")} }
+	return Config{
+		Dir: env("DIR"), Socket: env("SOCKET"), Session: env("SESSION"), Host: env("HOST"),
+		Embeddings: endpoint("EMBED"), Chat: endpoint("CHAT"),
+	}
+}
+
+func (c Config) withDefaults() Config {
+	_, err := os.Stat(filepath.Dir(sandboxHost))
+	if inSandbox := err == nil; inSandbox && (c.Dir == "" && c.Socket == "" || c.Dir == sandboxDir) {
+		c.Dir, c.Socket, c.Host = sandboxDir, cmp.Or(c.Socket, sandboxSocket), cmp.Or(c.Host, sandboxHost)
+	}
+	if c.Socket == "" && c.Dir != "" {
+		c.Socket = filepath.Join(c.Dir, "agentmem.sock")
+	}
+	return c
+}
+
+var errNoStore = api.ErrInvalid.Errorf("no store is named: set AGENTMEM_DIR or pass --dir")
+
+func (c Config) open(ctx context.Context, resident bool) (*engine.Engine, error) {
+	if c.Dir == "" {
+		return nil, errNoStore
+	}
+	return engine.Open(ctx, engine.Config{
+		Dir: c.Dir, Host: c.Host, Resident: resident,
+		Embeddings: openai.Endpoint(c.Embeddings), Chat: openai.Endpoint(c.Chat),
+	})
+}
+
+// Open returns a client for a store, which it creates if need be.
+func Open(ctx context.Context, cfg Config) (*Client, error) {
+	cfg = cfg.withDefaults()
+	c := &Client{token: strings.TrimSpace(cfg.Session)}
+	if c.token == "" && cfg.Session != "" {
+		return nil, api.ErrDenied.Errorf("the session token is blank")
+	}
+	if cfg.Socket != "" {
+		conn, err := memhttp.Dial(ctx, cfg.Socket)
+		if err == nil {
+			conn.Close()
+			c.backend = remote{memhttp.NewClient(cfg.Socket, true)}
+			return c, nil
+		}
+		if cfg.Dir == "" {
+			return nil, api.ErrUnavailable.Errorf("no server answers: %v", err)
+		}
+	}
+	e, err := cfg.open(ctx, false)
+	if err != nil {
+		return nil, err
+	}
+	c.backend = local{e}
+	return c, nil
+}
+
+// Serve serves a store on its socket until ctx ends. It calls ready, if that is
+// not nil, once clients can connect.
+func Serve(ctx context.Context, cfg Config, ready func(socket string)) (err error) {
+	cfg = cfg.withDefaults()
+	e, err := cfg.open(ctx, true)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, e.Close()) }()
+	if info, err := os.Stat(cfg.Dir); err == nil && filepath.Dir(cfg.Socket) == filepath.Clean(cfg.Dir) && info.Mode()&0o011 != 0o011 {
+		// Other users have to pass through the folder to reach the socket.
+		if err := os.Chmod(cfg.Dir, info.Mode()|0o011); err != nil {
+			return err
+		}
+	}
+	l, err := server.Listen(ctx, cfg.Socket)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(cfg.Socket)
+	if ready != nil {
+		ready(cfg.Socket)
+	}
+	return server.Serve(ctx, l, e)
+}
+
+// InstallModel gives a store an embedding model and returns its id. from is a
+// folder or a Hugging Face model's OWNER/NAME; empty means all-MiniLM-L6-v2.
+// A running server changes to it by itself.
+func InstallModel(ctx context.Context, cfg Config, from string) (string, error) {
+	if cfg = cfg.withDefaults(); cfg.Dir == "" {
+		return "", errNoStore
+	}
+	if cfg.Session != "" {
+		return "", api.ErrDenied.Errorf("only the store's owner may install a model, without a session")
+	}
+	return embed.Install(ctx, cfg.Dir, from)
+}
+
+type backend interface {
+	call(ctx context.Context, token, op string, in, out any) error
+	Close() error
+}
+
+type remote struct{ *memhttp.Client }
+
+func (r remote) call(ctx context.Context, token, op string, in, out any) error {
+	return r.Call(ctx, http.MethodPost, "/v1/"+op, token, in, out)
+}
+
+// local goes through JSON too, so that it behaves exactly as a server does.
+type local struct{ *engine.Engine }
+
+func (l local) call(ctx context.Context, token, op string, in, out any) error {
+	body, err := memhttp.Encode(in)
+	if err != nil {
+		return err
+	}
+	reply, err := l.Call(ctx, engine.Caller{UID: l.Owner(), Token: token}, op, body)
+	if err != nil {
+		return err
+	}
+	encoded, err := json.Marshal(reply)
+	if err != nil {
+		return err
+	}
+	return json.Unmarshal(encoded, out)
+}

@@ -1,0 +1,153 @@
+// Package embed turns text into unit vectors, with a pretrained model that it
+// runs itself or through a server.
+//
+// It runs BERT encoders with mean pooling, as Sentence Transformers publishes
+// them, and Model2Vec's static models. Weights are mapped, not read, so a model
+// costs no memory until it is used and clones of a sandbox share its pages.
+package embed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/torpor/torpor/agentmem/internal/openai"
+)
+
+const (
+	// link, in a store, points to the installed model's folder, which is named
+	// for a digest of its files.
+	link = "model"
+	// maxInput fits the context of any embedding server, so that one long
+	// memory cannot fail its batch forever.
+	maxInput = 2000
+	// MaxDimensions bounds a vector.
+	MaxDimensions = 8192
+)
+
+// Source embeds with whichever model a store has at the time.
+type Source struct {
+	dir      string
+	endpoint openai.Endpoint
+
+	mu     sync.Mutex
+	id     string // guarded by mu
+	loaded *model // guarded by mu
+}
+
+// NewSource returns a source for the store in dir. An endpoint with a URL
+// takes the place of its model.
+func NewSource(dir string, endpoint openai.Endpoint) *Source {
+	return &Source{dir: dir, endpoint: endpoint}
+}
+
+// ID identifies the model, or is empty if there is none.
+func (s *Source) ID() (string, error) {
+	if s.endpoint.URL == "" {
+		id, err := os.Readlink(filepath.Join(s.dir, link))
+		if errors.Is(err, os.ErrNotExist) {
+			err = nil
+		}
+		return id, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.id == "" {
+		return s.endpoint.Model + "/", nil
+	}
+	return s.id, nil
+}
+
+// Embed returns the model's id and a unit vector for each text. Without a
+// model it returns nothing.
+func (s *Source) Embed(ctx context.Context, texts []string) (id string, vectors [][]float32, err error) {
+	if s.endpoint.URL != "" {
+		id, vectors, err = s.remote(ctx, texts)
+	} else if id, err = s.ID(); id != "" {
+		vectors, err = s.local(ctx, id, texts)
+	}
+	for _, v := range vectors {
+		if err == nil {
+			err = normalize(v)
+		}
+	}
+	if err != nil {
+		return "", nil, fmt.Errorf("embedding failed: %w", err)
+	}
+	return id, vectors, nil
+}
+
+// remote names the model by its name and the length of its vectors, which is
+// all that a server reveals.
+func (s *Source) remote(ctx context.Context, texts []string) (string, [][]float32, error) {
+	clipped := make([]string, len(texts))
+	for i, t := range texts {
+		clipped[i] = strings.ToValidUTF8(t[:min(len(t), maxInput)], "")
+	}
+	vectors, err := s.endpoint.Embed(ctx, clipped)
+	if err != nil {
+		return "", nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.id = fmt.Sprint(s.endpoint.Model, "/", len(vectors[0]))
+	return s.id, vectors, nil
+}
+
+func (s *Source) local(ctx context.Context, id string, texts []string) ([][]float32, error) {
+	vectors := make([][]float32, len(texts))
+	for i, text := range texts {
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
+		// The lock is taken for each text, so a question need not wait for a batch.
+		s.mu.Lock()
+		err := s.load(id)
+		if err == nil {
+			vectors[i] = s.loaded.embed(text)
+		}
+		s.mu.Unlock()
+		if err != nil {
+			return nil, err
+		}
+	}
+	return vectors, nil
+}
+
+func (s *Source) load(id string) error {
+	if s.id == id {
+		return nil
+	}
+	m, err := loadModel(filepath.Join(s.dir, id))
+	if err != nil {
+		return err
+	}
+	old := s.loaded
+	s.id, s.loaded = id, m
+	return old.close()
+}
+
+// Close releases the model. No call may be running.
+func (s *Source) Close() error { return s.loaded.close() }
+
+func normalize(v []float32) error {
+	var square float64
+	for _, x := range v {
+		square += float64(x) * float64(x)
+	}
+	if math.IsNaN(square) || math.IsInf(square, 0) || len(v) > MaxDimensions {
+		return fmt.Errorf("the vector is not finite, or has more than %d dimensions", MaxDimensions)
+	}
+	if square > 0 {
+		scale := 1 / math.Sqrt(square)
+		for i, x := range v {
+			v[i] = float32(float64(x) * scale)
+		}
+	}
+	return nil
+}

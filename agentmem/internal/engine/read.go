@@ -1,0 +1,258 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"iter"
+	"strconv"
+
+	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/agentmem/internal/ledger"
+	"github.com/torpor/torpor/internal/hostmem/hostapi"
+)
+
+// pageBytes ends a page early, so that large records cannot swell the process.
+const pageBytes = 2 << 20
+
+// read is the only way by which stored records reach a caller.
+func (e *Engine) read(ctx context.Context, c Caller, fn func(ledger.Tx, *actor) (api.Memories, error)) (out api.Memories, err error) {
+	var reader *actor
+	err = e.ledger.View(ctx, e.as(c, func(tx ledger.Tx, a *actor) error {
+		reader = a
+		out, err = fn(tx, a)
+		return err
+	}))
+	if err == nil {
+		err = e.hand(ctx, reader, out.Memories)
+	}
+	if err != nil {
+		return api.Memories{}, err
+	}
+	if out.Memories == nil {
+		out.Memories = []api.Memory{}
+	}
+	return out, nil
+}
+
+func checkLimit(n, fallback int) (int, error) {
+	if n < 0 || n > api.MaxResults {
+		return 0, api.ErrInvalid.Errorf("cannot return %d results: ask for 1 to %d", n, api.MaxResults)
+	}
+	return cmp.Or(n, fallback), nil
+}
+
+func position(p api.Page) (int64, error) {
+	n, err := strconv.ParseInt(cmp.Or(p.After, "0"), 10, 64)
+	if err != nil {
+		return 0, api.ErrInvalid.Errorf("%.80q is not the position of a page", p.After)
+	}
+	return n, nil
+}
+
+// page takes one page of records. cursor says where the next would start.
+func page(p api.Page, records iter.Seq[*ledger.Record], cursor func(*ledger.Record) string) (out api.Memories, err error) {
+	limit, err := checkLimit(p.Limit, api.MaxResults)
+	if err != nil {
+		return out, err
+	}
+	size := 0
+	for r := range records {
+		out.Memories = append(out.Memories, r.Memory)
+		if size += len(r.Text); len(out.Memories) == limit || size >= pageBytes {
+			out.Next = cursor(r)
+			break
+		}
+	}
+	return out, nil
+}
+
+func bySeq(r *ledger.Record) string { return strconv.FormatInt(r.Seq, 10) }
+
+func errNoKey(l api.Lookup) error {
+	what := "fact"
+	if l.Checkpoint {
+		what = "checkpoint"
+	}
+	if l.Version != 0 {
+		return api.ErrNotFound.Errorf("there is no version %d of the %s %q", l.Version, what, l.Key)
+	}
+	return api.ErrNotFound.Errorf("there is no %s %q", what, l.Key)
+}
+
+func (e *Engine) get(ctx context.Context, c Caller, l api.Lookup) (api.Memory, error) {
+	var found api.Memories
+	var err error
+	switch {
+	case l.Key == "":
+		err = api.ErrInvalid.Errorf("the key is empty")
+	case l.Space != "":
+		found, err = e.readTeam(ctx, c, l.Scope, hostapi.Read{Key: l.Key, Checkpoint: l.Checkpoint, Version: l.Version})
+	default:
+		found, err = e.read(ctx, c, func(tx ledger.Tx, a *actor) (out api.Memories, err error) {
+			untrusted, err := a.sees(l.Scope)
+			if r := version(tx, a.name(l.Key, l.Checkpoint), l.Version, untrusted); r != nil {
+				e.use(a, r)
+				out.Memories = append(out.Memories, r.Memory)
+			}
+			return out, err
+		})
+	}
+	if err != nil {
+		return api.Memory{}, err
+	}
+	if len(found.Memories) == 0 {
+		return api.Memory{}, errNoKey(l)
+	}
+	return found.Memories[0], e.flushManyUses(ctx)
+}
+
+func version(tx ledger.Tx, n ledger.Name, v int64, untrusted bool) *ledger.Record {
+	if v == 0 {
+		return tx.Current(n, untrusted)
+	}
+	for r := range tx.Versions(n, v-1) {
+		if r.Version == v && (untrusted || r.Trusted()) {
+			return r
+		}
+		break
+	}
+	return nil
+}
+
+var errLocalOnly = api.ErrInvalid.Errorf("a team space offers only remember, recall, get and checkpoint put and get")
+
+type historyRequest struct {
+	api.Lookup
+	api.Page
+}
+
+func (e *Engine) history(ctx context.Context, c Caller, h historyRequest) (api.Memories, error) {
+	if h.Space != "" {
+		return api.Memories{}, errLocalOnly
+	}
+	after, err := position(h.Page)
+	if err != nil {
+		return api.Memories{}, err
+	}
+	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (api.Memories, error) {
+		untrusted, err := a.sees(h.Scope)
+		if err != nil {
+			return api.Memories{}, err
+		}
+		return page(h.Page, func(yield func(*ledger.Record) bool) {
+			for r := range tx.Versions(a.name(h.Key, h.Checkpoint), after) {
+				if (untrusted || r.Trusted()) && !yield(r) {
+					return
+				}
+			}
+		}, func(r *ledger.Record) string { return strconv.FormatInt(r.Version, 10) })
+	})
+}
+
+func (e *Engine) list(ctx context.Context, c Caller, l api.Listing) (api.Memories, error) {
+	if l.Space != "" {
+		return api.Memories{}, errLocalOnly
+	}
+	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (api.Memories, error) {
+		untrusted, err := a.sees(l.Scope)
+		if err != nil {
+			return api.Memories{}, err
+		}
+		return page(l.Page, func(yield func(*ledger.Record) bool) {
+			for n := range tx.Names(a.name(l.Prefix, l.Checkpoint), l.After, l.Reverse) {
+				r := tx.Current(n, untrusted)
+				if r == nil {
+					continue
+				}
+				if l.Brief {
+					r.Text = ""
+				}
+				if !yield(r) {
+					return
+				}
+			}
+		}, func(r *ledger.Record) string { return r.Key })
+	})
+}
+
+// find resolves a reference. The owner reaches other principals' records in
+// order to review them; to anyone else they do not exist.
+func find(tx ledger.Tx, a *actor, ref api.Ref) (*ledger.Record, error) {
+	principal := a.Principal
+	if a.admin() {
+		principal = cmp.Or(ref.Principal, principal)
+	}
+	if r := tx.ByID(principal, ref.ID); r != nil {
+		return r, nil
+	}
+	if a.admin() && ref.Principal == "" {
+		switch holders := tx.Principals(ref.ID); {
+		case len(holders) == 1:
+			return tx.ByID(holders[0], ref.ID), nil
+		case len(holders) > 1:
+			return nil, api.ErrConflict.Errorf("the principals %q each have a record %q: name one", holders, ref.ID)
+		}
+	}
+	return nil, api.ErrNotFound.Errorf("there is no record %.200q", ref.ID)
+}
+
+// why returns a record and then its ancestors, nearest first.
+func (e *Engine) why(ctx context.Context, c Caller, ref api.Ref) (api.Memories, error) {
+	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (out api.Memories, err error) {
+		r, err := find(tx, a, ref)
+		if err != nil {
+			return out, err
+		}
+		out.Memories = []api.Memory{r.Memory}
+		seen, size := map[string]bool{r.ID: true}, 0
+		for i := 0; i < len(out.Memories); i++ {
+			for _, id := range out.Memories[i].Provenance.DerivedFrom {
+				if seen[id] {
+					continue
+				}
+				seen[id] = true
+				if len(out.Memories) == api.MaxResults || size > pageBytes {
+					out.Notes = []string{"the lineage goes on: ask about one of these records"}
+					return out, nil
+				}
+				if parent := tx.ByID(r.Provenance.Principal, id); parent != nil {
+					out.Memories = append(out.Memories, parent.Memory)
+					size += len(parent.Text)
+				}
+			}
+		}
+		return out, nil
+	})
+}
+
+func (e *Engine) quarantine(ctx context.Context, c Caller, p api.Page) (api.Memories, error) {
+	after, err := position(p)
+	if err != nil {
+		return api.Memories{}, err
+	}
+	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (api.Memories, error) {
+		principal := a.Principal
+		if a.admin() {
+			principal = ""
+		}
+		return page(p, tx.Quarantined(principal, after), bySeq)
+	})
+}
+
+// export is a backup for the owner without a token. A session gets what it
+// would see in any other read.
+func (e *Engine) export(ctx context.Context, c Caller, p api.Page) (api.Memories, error) {
+	after, err := position(p)
+	if err != nil {
+		return api.Memories{}, err
+	}
+	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (api.Memories, error) {
+		return page(p, func(yield func(*ledger.Record) bool) {
+			for r := range tx.Memories(a.Principal, after) {
+				if (r.Trusted() || a.tokenless() || a.Kind == api.Background) && !yield(r) {
+					return
+				}
+			}
+		}, bySeq)
+	})
+}

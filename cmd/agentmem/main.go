@@ -1,0 +1,91 @@
+// Command agentmem is an agent's memory and checkpoints. See docs/agentmem.md.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/agentmem"
+)
+
+func main() { os.Exit(run()) }
+
+// app is what every command shares.
+type app struct {
+	cfg  agentmem.Config
+	json bool
+	// started is false while a failure can only be one of usage.
+	started bool
+}
+
+func run() int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	// A second signal ends even a command that is blocked reading its input.
+	context.AfterFunc(ctx, stop)
+
+	a := &app{cfg: agentmem.FromEnv()}
+	root := group("agentmem", "Memory and checkpoints for an agent, with provenance on every write",
+		a.remember(), a.recall(), a.get(), a.hot(), a.why(), a.forget(), a.checkpoint(),
+		a.session(), a.quarantine(), a.promote(), a.revoke(), a.compact(),
+		a.events(), a.verify(), a.importLines(), a.export(), a.model(), a.serve(), a.mcp())
+	root.SilenceErrors, root.SilenceUsage = true, true
+	flags := root.PersistentFlags()
+	flags.StringVar(&a.cfg.Dir, "dir", a.cfg.Dir, "the store's folder (AGENTMEM_DIR)")
+	flags.StringVar(&a.cfg.Socket, "socket", a.cfg.Socket, "the server's socket (AGENTMEM_SOCKET)")
+	flags.BoolVar(&a.json, "json", false, "print JSON")
+
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	fmt.Fprintln(os.Stderr, "agentmem:", printable(err.Error()))
+	if !a.started {
+		fmt.Fprintf(os.Stderr, "See '%s --help'.\n", cmd.CommandPath())
+		return 2
+	}
+	return 1
+}
+
+func group(use, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: func(*cobra.Command, []string) error {
+		return errors.New("a command is needed")
+	}}
+	cmd.AddCommand(commands...)
+	return cmd
+}
+
+// command returns a command that runs fn.
+func (a *app) command(use, short string, args cobra.PositionalArgs, fn func(context.Context, []string) error) *cobra.Command {
+	return &cobra.Command{Use: use, Short: short, Args: args, RunE: func(cmd *cobra.Command, args []string) error {
+		a.started = true
+		return fn(cmd.Context(), args)
+	}}
+}
+
+type action func(context.Context, *agentmem.Client, []string) error
+
+// client returns a command that runs fn on the store.
+func (a *app) client(use, short string, args cobra.PositionalArgs, fn action) *cobra.Command {
+	return a.command(use, short, args, func(ctx context.Context, args []string) error { return a.with(ctx, args, fn) })
+}
+
+func (a *app) with(ctx context.Context, args []string, fn action) error {
+	c, err := agentmem.Open(ctx, a.cfg)
+	if err != nil {
+		return err
+	}
+	return errors.Join(fn(ctx, c, args), c.Close())
+}
+
+func require(cmd *cobra.Command, flag string) {
+	if err := cmd.MarkFlagRequired(flag); err != nil {
+		panic(err)
+	}
+}

@@ -1,0 +1,221 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/agentmem"
+	"github.com/torpor/torpor/agentmem/api"
+)
+
+func scopeFlags(cmd *cobra.Command, s *api.Scope) {
+	cmd.Flags().BoolVar(&s.Untrusted, "untrusted", false, "include quarantined records, which taints the session")
+	cmd.Flags().StringVar(&s.Space, "space", "", "read this team space")
+}
+
+func writeFlags(cmd *cobra.Command, w *api.Write) {
+	f := cmd.Flags()
+	f.StringVar(&w.Source, "source", "", "where it came from, for revoke")
+	f.StringArrayVar(&w.DerivedFrom, "from", nil, "the id of a record that it is derived from")
+	f.StringVar(&w.Space, "space", "", "write to this team space")
+	version := f.Int64("if-version", 0, "fail unless this is the current version (0: there is none)")
+	cmd.PreRun = func(*cobra.Command, []string) {
+		if f.Changed("if-version") {
+			w.IfVersion = version
+		}
+	}
+}
+
+func positive(cmd *cobra.Command, name string, n *int) {
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if *n < 1 {
+			return fmt.Errorf("%s must be at least 1", name)
+		}
+		return nil
+	}
+}
+
+func write(ctx context.Context, c *agentmem.Client, w api.Write) (api.Written, error) {
+	out, err := c.Write(ctx, w)
+	if note(out.Notes...); out.Trust == api.Quarantined {
+		note("quarantined until the owner promotes it")
+	}
+	return out, err
+}
+
+func (a *app) remember() *cobra.Command {
+	var w api.Write
+	cmd := a.client("remember TEXT", "Store a memory and print its id (TEXT - reads standard input)", cobra.MinimumNArgs(1),
+		func(ctx context.Context, c *agentmem.Client, args []string) (err error) {
+			if w.Text = strings.Join(args, " "); w.Text == "-" {
+				if w.Text, err = readInput(nil, 0, api.MaxText); err != nil {
+					return err
+				}
+				w.Text = strings.TrimRight(w.Text, "\r\n")
+			}
+			out, err := write(ctx, c, w)
+			if err != nil {
+				return err
+			}
+			return a.report(out, "%s\n", out.ID)
+		})
+	f := cmd.Flags()
+	f.Var(&choice{&w.Kind, []string{api.Episodic, api.Semantic, api.Procedural}}, "kind", "the default is semantic with a key, else episodic")
+	f.StringVar(&w.Key, "key", "", "make it the current value of this fact")
+	f.StringVar(&w.Speaker, "speaker", "", "who said it")
+	f.StringVar(&w.Thread, "thread", "", "the conversation or task that it continues")
+	f.TimeVar(&w.Time, "time", time.Time{}, []string{time.RFC3339, time.DateOnly}, "when it happened")
+	f.Float64Var(&w.Importance, "importance", 0.5, "above 0, up to 1; unimportant memories decay sooner")
+	f.BoolVar(&w.Pinned, "pin", false, "keep it in the context, and never compact it")
+	writeFlags(cmd, &w)
+	return cmd
+}
+
+// choice is a flag that takes one of a few words.
+type choice struct {
+	value   *string
+	options []string
+}
+
+func (c *choice) String() string { return *c.value }
+func (c *choice) Type() string   { return strings.Join(c.options, "|") }
+
+func (c *choice) Set(s string) error {
+	for _, option := range c.options {
+		if strings.EqualFold(s, option) {
+			*c.value = option
+			return nil
+		}
+	}
+	return errors.New("use one of " + strings.Join(c.options, ", "))
+}
+
+func (a *app) recall() *cobra.Command {
+	var q api.Query
+	cmd := a.client("recall QUERY", "Search by words and by meaning", cobra.MinimumNArgs(1),
+		func(ctx context.Context, c *agentmem.Client, args []string) error {
+			q.Query = strings.Join(args, " ")
+			return a.list(func(m api.Memory) string { return columns(m.ID, fmt.Sprintf("%.3f", m.Score), summary(m)) },
+				func(api.Page) (api.Memories, error) { return c.Recall(ctx, q) })
+		})
+	cmd.Flags().IntVarP(&q.K, "limit", "k", 10, "the number of results")
+	cmd.Flags().Var(&choice{&q.Kind, []string{api.Episodic, api.Semantic, api.Procedural}}, "kind", "only memories of this kind")
+	cmd.Flags().StringVar(&q.Prefix, "prefix", "", "only facts whose key starts with this")
+	scopeFlags(cmd, &q.Scope)
+	positive(cmd, "-k", &q.K)
+	return cmd
+}
+
+func (a *app) get() *cobra.Command { return a.lookup("get KEY", "Print a fact", false) }
+
+func (a *app) lookup(use, short string, checkpoint bool) *cobra.Command {
+	l := api.Lookup{Checkpoint: checkpoint}
+	var history bool
+	cmd := a.client(use, short, cobra.ExactArgs(1), func(ctx context.Context, c *agentmem.Client, args []string) error {
+		l.Key = args[0]
+		m, err := c.Get(ctx, l)
+		switch {
+		case err != nil:
+			return err
+		case history:
+			return a.list(func(m api.Memory) string {
+				return columns(fmt.Sprint(m.Version), m.ID, m.Provenance.Time.Format(time.RFC3339), m.Provenance.Trust, m.Text)
+			}, func(p api.Page) (api.Memories, error) { return c.History(ctx, l, p) })
+		case checkpoint || strings.HasSuffix(m.Text, "\n"):
+			return a.report(m, "%s", m.Text)
+		}
+		return a.report(m, "%s\n", m.Text)
+	})
+	cmd.Flags().Int64Var(&l.Version, "version", 0, "an older version")
+	cmd.Flags().BoolVar(&history, "history", false, "list every version")
+	scopeFlags(cmd, &l.Scope)
+	return cmd
+}
+
+func (a *app) hot() *cobra.Command {
+	var b api.Budget
+	cmd := a.client("context", "Print the most valuable memories that fit a budget", cobra.NoArgs,
+		func(ctx context.Context, c *agentmem.Client, _ []string) error {
+			out, err := c.Context(ctx, b)
+			if err != nil {
+				return err
+			}
+			return a.report(out, "%s", out.Text)
+		})
+	cmd.Flags().IntVar(&b.Tokens, "tokens", 2000, "the budget")
+	positive(cmd, "--tokens", &b.Tokens)
+	return cmd
+}
+
+func (a *app) compact() *cobra.Command {
+	var req api.Compaction
+	var age time.Duration
+	cmd := a.client("compact", "Summarize old episodes", cobra.NoArgs, func(ctx context.Context, c *agentmem.Client, _ []string) error {
+		req.Before = time.Now().Add(-age)
+		out, err := c.Compact(ctx, req)
+		if err != nil {
+			return err
+		}
+		return a.report(out, "%d episodes in %d summaries\n", out.Episodes, out.Summaries)
+	})
+	cmd.Flags().DurationVar(&age, "older-than", 7*24*time.Hour, "spare episodes that happened or were used more recently")
+	cmd.Flags().BoolVar(&req.Drop, "drop", false, "erase the episodes, which otherwise stay searchable")
+	return cmd
+}
+
+func (a *app) checkpoint() *cobra.Command {
+	return group("checkpoint", "Save and read named state",
+		a.checkpointPut(), a.lookup("get NAME", "Print a checkpoint's state", true), a.checkpointList(),
+		a.client("rm NAME", "Erase a checkpoint with its history", cobra.ExactArgs(1),
+			func(ctx context.Context, c *agentmem.Client, args []string) error {
+				out, err := c.Delete(ctx, api.Deletion{Key: args[0], Checkpoint: true})
+				if err == nil && out.Count == 0 {
+					err = fmt.Errorf("there is no checkpoint %q", args[0])
+				}
+				return a.count("erased", out, err)
+			}))
+}
+
+func (a *app) checkpointPut() *cobra.Command {
+	w := api.Write{Record: api.Record{Kind: api.Checkpoint}}
+	cmd := a.client("put NAME [FILE]", "Save JSON or YAML state and print its version, or the snapshot's id", cobra.RangeArgs(1, 2),
+		func(ctx context.Context, c *agentmem.Client, args []string) (err error) {
+			w.Key = args[0]
+			if w.Text, err = readInput(args, 1, api.MaxCheckpoint); err != nil {
+				return err
+			}
+			switch out, err := write(ctx, c, w); {
+			case err != nil:
+				return err
+			case out.Restored:
+				return a.report(out, "restored\n")
+			case w.Snapshot:
+				return a.report(out, "%s\n", out.Snapshot)
+			default:
+				return a.report(out, "%d\n", out.Version)
+			}
+		})
+	cmd.Flags().BoolVar(&w.Snapshot, "snapshot", false, "also snapshot the sandbox")
+	writeFlags(cmd, &w)
+	return cmd
+}
+
+func (a *app) checkpointList() *cobra.Command {
+	l := api.Listing{Checkpoint: true, Brief: true}
+	cmd := a.client("ls", "List checkpoints", cobra.NoArgs, func(ctx context.Context, c *agentmem.Client, _ []string) error {
+		return a.list(func(m api.Memory) string {
+			return columns(m.Key, fmt.Sprint(m.Version), m.Provenance.Time.Format(time.RFC3339), m.Provenance.Trust, m.Snapshot)
+		}, func(p api.Page) (api.Memories, error) {
+			l.Page = p
+			return c.List(ctx, l)
+		})
+	})
+	cmd.Flags().StringVar(&l.Prefix, "prefix", "", "only names that start with this")
+	cmd.Flags().BoolVar(&l.Untrusted, "untrusted", false, "include quarantined ones, which taints the session")
+	return cmd
+}

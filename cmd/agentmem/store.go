@@ -1,0 +1,129 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime/debug"
+	"time"
+
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/agentmem"
+	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/agentmem/mcpserver"
+)
+
+func (a *app) events() *cobra.Command {
+	return a.client("events", "Print the log", cobra.NoArgs, func(ctx context.Context, c *agentmem.Client, _ []string) error {
+		all := []api.Event{}
+		for p := (api.Page{}); ; {
+			page, err := c.Events(ctx, p)
+			if err != nil {
+				return err
+			}
+			for _, e := range page.Events {
+				if a.json {
+					all = append(all, e)
+				} else if _, err := fmt.Println(eventLine(e)); err != nil {
+					return err
+				}
+			}
+			if p.After = page.Next; p.After == "" {
+				return a.report(all, "")
+			}
+		}
+	})
+}
+
+func eventLine(e api.Event) string {
+	cells := []string{fmt.Sprint(e.Seq), e.Time.Format(time.RFC3339), fmt.Sprintf("%.12s", e.Hash), e.Type}
+	for _, name := range []string{"id", "kind", "key", "source", "session", "record", "records", "snapshot", "by"} {
+		if v, ok := e.Body[name]; ok {
+			cells = append(cells, fmt.Sprint(name, "=", v))
+		}
+	}
+	return columns(cells...)
+}
+
+func (a *app) verify() *cobra.Command {
+	var v api.Verification
+	cmd := a.client("verify", "Check the log, and rebuild the state from it to compare", cobra.NoArgs,
+		func(ctx context.Context, c *agentmem.Client, _ []string) error {
+			out, err := c.Verify(ctx, v)
+			if err != nil {
+				return err
+			}
+			return a.report(out, "ok: %d events, %d records, head %s\n", out.Events, out.Records, out.Head)
+		})
+	cmd.Flags().BoolVar(&v.Repair, "repair", false, "replace the state with the rebuilt one")
+	cmd.Flags().StringVar(&v.Head, "head", "", "a head printed earlier, which the log must still contain")
+	return cmd
+}
+
+func (a *app) importLines() *cobra.Command {
+	return a.client("import FILE", "Store JSON Lines: all of them, or none (FILE - reads standard input)", cobra.ExactArgs(1),
+		func(ctx context.Context, c *agentmem.Client, args []string) error {
+			in, err := input(args, 0)
+			if err != nil {
+				return err
+			}
+			defer in.Close()
+			out, err := c.Import(ctx, in)
+			return a.count("imported", out, err)
+		})
+}
+
+func (a *app) export() *cobra.Command {
+	return a.client("export", "Print the memories as JSON Lines", cobra.NoArgs, func(ctx context.Context, c *agentmem.Client, _ []string) error {
+		return eachPage(func(p api.Page) (api.Memories, error) { return c.Export(ctx, p) },
+			func(m api.Memory) error { return printJSON(m) })
+	})
+}
+
+func (a *app) model() *cobra.Command {
+	pull := a.command("pull [OWNER/NAME | FOLDER]", "Install an embedding model (all-MiniLM-L6-v2 by default) and embed every memory", cobra.MaximumNArgs(1),
+		func(ctx context.Context, args []string) error {
+			id, err := agentmem.InstallModel(ctx, a.cfg, append(args, "")[0])
+			if err != nil {
+				return err
+			}
+			return a.with(ctx, nil, func(ctx context.Context, c *agentmem.Client, _ []string) error {
+				out, err := c.Embed(ctx)
+				if err != nil {
+					return err
+				}
+				return a.report(map[string]any{"model": id, "embedded": out.Count}, "installed %s, embedded %d\n", id, out.Count)
+			})
+		})
+	embed := a.client("embed", "Make every missing vector now", cobra.NoArgs, func(ctx context.Context, c *agentmem.Client, _ []string) error {
+		out, err := c.Embed(ctx)
+		return a.count("embedded", out, err)
+	})
+	return group("model", "Manage the embedding model", pull, embed)
+}
+
+func (a *app) serve() *cobra.Command {
+	return a.command("serve", "Serve the store over HTTP on a Unix socket", cobra.NoArgs, func(ctx context.Context, _ []string) error {
+		if os.Getenv("GOGC") == "" {
+			// The sidecar lives in every guest's RAM, and its heap is small enough to collect often.
+			debug.SetGCPercent(50)
+		}
+		return agentmem.Serve(ctx, a.cfg, func(socket string) { note("serving on " + socket) })
+	})
+}
+
+func (a *app) mcp() *cobra.Command {
+	return a.client("mcp", "Serve the store to a model over MCP, on standard input and output", cobra.NoArgs,
+		func(ctx context.Context, c *agentmem.Client, _ []string) error {
+			s, err := mcpserver.New(ctx, c)
+			if err != nil {
+				return err
+			}
+			if err := s.Run(ctx, &mcp.StdioTransport{}); ctx.Err() == nil {
+				return err
+			}
+			return nil
+		})
+}
