@@ -29,7 +29,7 @@ const (
 	maxParkedRequest = 256
 
 	// A parked request is retried soon at first, since most locks are held briefly.
-	firstRetry = 500 * time.Microsecond
+	firstRetry = time.Millisecond
 	lastRetry  = 16 * time.Millisecond
 )
 

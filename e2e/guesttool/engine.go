@@ -115,6 +115,9 @@ func (h *held) serve(args []string) (reply any, err error) {
 		h.stop.Store(true)
 		return "", <-h.churn
 	}
+	if request := fileRequests[args[0]]; request != nil {
+		return outcome(request(args[1:])), nil
+	}
 	return "", fmt.Errorf("unknown request %q", args)
 }
 

@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// interruptPeriod is how often the guest is asked about its waiting threads.
-const interruptPeriod = 50 * time.Millisecond
+// interruptPeriod is how often the guest is asked about its waiting threads. Asking wakes it.
+const interruptPeriod = 250 * time.Millisecond
 
 // RelayInterrupts lets a signal end a wait for a lock. Linux's virtio-fs driver never sends
 // FUSE_INTERRUPT, so without this a waiter could be neither timed out nor killed.
