@@ -22,18 +22,36 @@ var metapackages = []string{"linux-image-6.12-cloud-amd64", "linux-image-cloud-a
 // into the user's cache folder the first time. It installs nothing and needs no
 // root. progress may be nil.
 func Distribution(ctx context.Context, progress func(string)) (*Kernel, error) {
+	if k, err := fetched(); !errors.Is(err, ErrNotFetched) {
+		return k, err
+	}
+	if progress == nil {
+		progress = func(string) {}
+	}
+	if err := fetch(ctx, progress); err != nil {
+		return nil, fmt.Errorf("fetching the distribution's kernel: %w", err)
+	}
+	return fetched()
+}
+
+func distributionDir() (string, error) {
 	cache, err := cacheDir()
 	if err != nil {
-		return nil, fmt.Errorf("no folder to keep a kernel in: %w", err)
+		return "", fmt.Errorf("no folder to keep a kernel in: %w", err)
 	}
-	dir := filepath.Join(cache, "distribution")
+	return filepath.Join(cache, "distribution"), nil
+}
+
+func fetched() (*Kernel, error) {
+	dir, err := distributionDir()
+	if err != nil {
+		return nil, err
+	}
 	if _, err := os.Stat(dir); err != nil {
-		if progress == nil {
-			progress = func(string) {}
+		if _, err := exec.LookPath("apt-get"); err != nil {
+			return nil, errors.New("only apt can be asked for a kernel, and this host has no apt-get")
 		}
-		if err := fetch(ctx, dir, progress); err != nil {
-			return nil, fmt.Errorf("fetching the distribution's kernel: %w", err)
-		}
+		return nil, ErrNotFetched
 	}
 	images, _ := os.ReadDir(filepath.Join(dir, "boot"))
 	for _, image := range images {
@@ -44,10 +62,11 @@ func Distribution(ctx context.Context, progress func(string)) (*Kernel, error) {
 	return nil, fmt.Errorf("%s holds no kernel: delete it to fetch one again", dir)
 }
 
-// fetch fills dir, which appears whole or not at all.
-func fetch(ctx context.Context, dir string, progress func(string)) error {
-	if _, err := exec.LookPath("apt-get"); err != nil {
-		return errors.New("only apt can be asked for one, and this host has no apt-get")
+// fetch fills distributionDir, which appears whole or not at all.
+func fetch(ctx context.Context, progress func(string)) error {
+	dir, err := distributionDir()
+	if err != nil {
+		return err
 	}
 	work, err := os.MkdirTemp(filepath.Dir(dir), "partial-")
 	if err != nil {

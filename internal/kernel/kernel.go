@@ -7,6 +7,7 @@ package kernel
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,11 @@ import (
 
 // Env is the environment variable that names a kernel.
 const Env = "VMMCTL_KERNEL"
+
+// ErrNotFetched reports that the distribution's kernel has yet to be downloaded.
+var ErrNotFetched = errors.New("the distribution's kernel has not been fetched")
+
+var errNoKernel = errors.New("this host's kernel cannot serve as a guest's; name one with --kernel or " + Env)
 
 // A Kernel is a bzImage or an ELF executable on disk.
 type Kernel struct {
@@ -33,20 +39,29 @@ type Kernel struct {
 // $VMMCTL_KERNEL names. With neither it takes the host's own if that can run a
 // guest, and otherwise the distribution's. progress may be nil.
 func Find(ctx context.Context, path string, progress func(string)) (*Kernel, error) {
-	if path == "" {
-		path = os.Getenv(Env)
+	k, err := Local(path)
+	if !errors.Is(err, ErrNotFetched) {
+		return k, err
 	}
-	if path != "" {
+	if k, err = Distribution(ctx, progress); err != nil {
+		return nil, fmt.Errorf("%w: %w", errNoKernel, err)
+	}
+	return k, nil
+}
+
+// Local is Find without the network. It returns ErrNotFetched where Find would fetch.
+func Local(path string) (*Kernel, error) {
+	if path = cmp.Or(path, os.Getenv(Env)); path != "" {
 		return open(path)
 	}
 	if k := hostKernel(); k != nil {
 		return k, nil
 	}
-	k, err := Distribution(ctx, progress)
-	if err != nil {
-		return nil, fmt.Errorf("this host's kernel cannot serve as a guest's; name one with --kernel or %s: %w", Env, err)
+	k, err := fetched()
+	if err != nil && !errors.Is(err, ErrNotFetched) {
+		err = fmt.Errorf("%w: %w", errNoKernel, err)
 	}
-	return k, nil
+	return k, err
 }
 
 // hostKernel returns the running kernel if it is readable and fit for a guest.

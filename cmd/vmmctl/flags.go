@@ -1,0 +1,70 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/sandbox"
+)
+
+// A choice is the value of a flag that takes one of a few words.
+type choice[T ~string] struct {
+	value *T
+	words []string
+}
+
+func addChoice[T ~string](cmd *cobra.Command, value *T, name, usage string, allowed ...T) {
+	c := choice[T]{value: value}
+	for _, word := range allowed {
+		c.words = append(c.words, string(word))
+	}
+	cmd.Flags().Var(c, name, usage)
+	cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(c.words, cobra.ShellCompDirectiveNoFileComp))
+}
+
+func (c choice[T]) String() string { return string(*c.value) }
+func (c choice[T]) Type() string   { return strings.Join(c.words, "|") }
+
+func (c choice[T]) Set(word string) error {
+	if word = strings.ToLower(word); !slices.Contains(c.words, word) {
+		return fmt.Errorf("not one of %s", strings.Join(c.words, ", "))
+	}
+	*c.value = T(word)
+	return nil
+}
+
+// volumeList is the value of --volume.
+type volumeList []sandbox.Volume
+
+func (*volumeList) String() string { return "" }
+func (*volumeList) Type() string   { return "DIR:PATH[:ro]" }
+
+func (l *volumeList) Set(text string) error {
+	v, err := sandbox.ParseVolume(text)
+	*l = append(*l, v)
+	return err
+}
+
+// addSandboxFlags adds the flags that describe a new sandbox.
+func addSandboxFlags(cmd *cobra.Command, opts *sandbox.Options) {
+	flags := cmd.Flags()
+	flags.StringVar(&opts.Name, "name", "", "the new sandbox's `NAME` (default: made up)")
+	flags.VarP((*volumeList)(&opts.Volumes), "volume", "v", "mount a folder of the host in the guest; may be repeated")
+	flags.StringSliceVarP(&opts.Ports, "publish", "p", nil, "publish a TCP port, as `[[ADDRESS:]HOSTPORT:]GUESTPORT`; may be repeated")
+	addEgressFlag(cmd, &opts.Egress)
+}
+
+func addEgressFlag(cmd *cobra.Command, rules *[]string) {
+	cmd.Flags().StringSliceVar(rules, "egress", nil,
+		"what the guest may reach: none, public (the default), or a `RULE` such as *.example.com:443 or 10.1.0.0/16; may be repeated")
+}
+
+// addWakeFlags adds the flags that say how a snapshot comes to run.
+func addWakeFlags(cmd *cobra.Command, opts *sandbox.WakeOptions) {
+	opts.Paging = sandbox.PagingAuto
+	addChoice(cmd, &opts.Paging, "paging", "map the snapshot's pages, or load them as they are touched", sandbox.PagingAuto, sandbox.PagingMmap, sandbox.PagingUffd)
+	cmd.Flags().BoolVar(&opts.Reboot, "reboot", false, "boot from the snapshot's disk, giving up its processes and RAM")
+}

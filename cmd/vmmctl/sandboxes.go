@@ -1,0 +1,136 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/sandbox"
+)
+
+func (a *app) psCommand() *cobra.Command {
+	var quiet bool
+	var state sandbox.State
+	cmd := a.command(&cobra.Command{
+		Use:     "ps",
+		Aliases: []string{"ls"},
+		Short:   "List the sandboxes",
+		Example: "  vmmctl ps\n  vmmctl ps -q --state crashed | xargs -r vmmctl rm",
+		RunE: a.withHome(func(ctx context.Context, h *sandbox.Home, _ []string) error {
+			all, err := h.List(ctx)
+			all = slices.DeleteFunc(all, func(s sandbox.Info) bool { return state != "" && s.State != state })
+			t := table{{"NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "PORTS"}}
+			var names []string
+			for _, s := range all {
+				t.add(s.Name, s.State, s.Template, s.CPUs, size(s.Memory), ago(s.Created), strings.Join(s.Ports, ","))
+				names = append(names, s.Name)
+			}
+			text := t.String()
+			if quiet {
+				text = strings.Join(names, "\n")
+			}
+			return errors.Join(a.report(list(all), text), err)
+		}),
+	})
+	cmd.Flags().BoolVarP(&quiet, "quiet", "q", false, "print only their names")
+	addChoice(cmd, &state, "state", "list only those in this state", sandbox.Running, sandbox.Suspended, sandbox.Crashed)
+	return cmd
+}
+
+func (a *app) inspectCommand() *cobra.Command {
+	return a.command(&cobra.Command{
+		Use:     "inspect NAME",
+		Short:   "Describe a sandbox, and say why a crashed one crashed",
+		Example: "  vmmctl inspect box --json | jq .pid",
+		RunE: a.withSandbox(func(_ context.Context, s *sandbox.Sandbox, _ []string) error {
+			info, err := s.Info()
+			if err != nil {
+				return err
+			}
+			return a.report(info, describe(info).String())
+		}),
+	})
+}
+
+func describe(s sandbox.Info) table {
+	t := table{
+		{"name", s.Name}, {"state", s.State}, {"pid", s.PID}, {"id", s.ID}, {"template", s.Template},
+		{"created", s.Created.Local().Format(time.RFC3339)}, {"cpus", s.CPUs}, {"memory", size(s.Memory)}, {"snapshot", s.Snapshot},
+	}
+	for _, v := range s.Volumes {
+		mode := "rw"
+		if v.ReadOnly {
+			mode = "ro"
+		}
+		t.add("volume", fmt.Sprintf("%s:%s:%s", v.Dir, v.Path, mode))
+	}
+	addEach := func(label string, values ...string) {
+		for _, value := range values {
+			if value != "" {
+				t.add(label, value)
+			}
+		}
+	}
+	addEach("egress", s.Egress...)
+	addEach("port", s.Ports...)
+	addEach("error", strings.Split(s.Error, "\n")...)
+	addEach("console", s.Console...)
+	return t
+}
+
+func (a *app) logsCommand() *cobra.Command {
+	return a.command(&cobra.Command{
+		Use:     "logs NAME",
+		Short:   "Print what a sandbox's kernel and init wrote on its console",
+		Example: "  vmmctl logs box",
+		RunE: a.withSandbox(func(_ context.Context, s *sandbox.Sandbox, _ []string) error {
+			log, err := s.Logs()
+			if err != nil {
+				return err
+			}
+			if a.json {
+				return a.report(map[string]string{"name": s.Name(), "log": string(log)}, "")
+			}
+			var text strings.Builder
+			for line := range strings.Lines(string(log)) {
+				text.WriteString(printable(strings.ReplaceAll(strings.TrimRight(line, "\r\n"), "\t", " ")) + "\n")
+			}
+			_, err = os.Stdout.WriteString(text.String())
+			return err
+		}),
+	})
+}
+
+func (a *app) rmCommand() *cobra.Command {
+	var force bool
+	cmd := a.command(&cobra.Command{
+		Use:     "rm NAME...",
+		Short:   "Destroy sandboxes and their disks; their snapshots stay",
+		Example: "  vmmctl rm -f box",
+		RunE: a.withHome(func(ctx context.Context, h *sandbox.Home, names []string) error {
+			return each(names, func(name string) error {
+				err := h.Remove(ctx, name, force)
+				if errors.Is(err, sandbox.ErrRunning) {
+					err = fmt.Errorf("%w (rm -f removes it all the same)", err)
+				}
+				return err
+			})
+		}),
+	})
+	cmd.Flags().BoolVarP(&force, "force", "f", false, "also if it is running or damaged")
+	return cmd
+}
+
+// each does something to every name, even if it fails for some.
+func each(names []string, do func(string) error) (err error) {
+	for _, name := range names {
+		err = errors.Join(err, do(name))
+	}
+	return err
+}

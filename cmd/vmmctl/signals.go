@@ -1,0 +1,80 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// insistent is how many interrupts show that a guest's command will not take
+// the hint, and end vmmctl itself.
+const insistent = 3
+
+// interrupted is the cause of a context that a signal ended.
+type interrupted syscall.Signal
+
+func (i interrupted) Error() string { return "stopped by " + unix.SignalName(syscall.Signal(i)) }
+
+// signals turns the signals that would end vmmctl into a cancelled context, so
+// that nothing is left half made, or else passes them to a guest's command.
+type signals struct {
+	caught chan os.Signal
+	target atomic.Pointer[chan syscall.Signal]
+}
+
+func catchSignals() *signals {
+	s := &signals{caught: make(chan os.Signal, 8)}
+	// With SIGPIPE caught, a write to a closed pipe fails like any other.
+	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGPIPE} {
+		if !signal.Ignored(sig) { // as under nohup
+			signal.Notify(s.caught, sig)
+		}
+	}
+	return s
+}
+
+func (s *signals) context() context.Context {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	go func() {
+		interrupts := 0
+		for caught := range s.caught {
+			sig := caught.(syscall.Signal)
+			if sig == unix.SIGINT {
+				interrupts++
+			}
+			switch target := s.target.Load(); {
+			case sig == unix.SIGPIPE:
+			case ctx.Err() != nil: // the user will not wait for the clean-up
+				os.Exit(exitSignalBase + int(sig))
+			case target != nil && interrupts < insistent && len(*target) < cap(*target):
+				*target <- sig
+			default:
+				cancel(interrupted(sig))
+			}
+		}
+	}()
+	return ctx
+}
+
+// forward sends signals to the channel that it returns, until stop is called.
+func (s *signals) forward() (_ <-chan syscall.Signal, stop func()) {
+	target := make(chan syscall.Signal, insistent)
+	others := []os.Signal{unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2}
+	s.target.Store(&target)
+	signal.Notify(s.caught, others...)
+	return target, func() {
+		signal.Reset(others...)
+		s.target.Store(nil)
+	}
+}
+
+// stdoutClosed tells a reader that has had enough from some other broken pipe.
+func stdoutClosed() bool {
+	fds := []unix.PollFd{{Fd: int32(unix.Stdout)}}
+	n, _ := unix.Poll(fds, 0)
+	return n > 0
+}

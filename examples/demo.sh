@@ -1,0 +1,62 @@
+#!/bin/bash
+# Puts a running process to sleep on disk and wakes it again. "make demo" runs
+# this; so can you, on any host that "vmmctl doctor" accepts.
+set -euo pipefail
+
+VMMCTL_HOME=$(mktemp -d)
+export VMMCTL_HOME
+trap 'vmmctl rm -f demo woken &>/dev/null || true; rm -rf "$VMMCTL_HOME"' EXIT
+
+say() { printf '\n== %s\n' "$*"; }
+
+timed() {
+	echo "\$ $*" >&2
+	local start=${EPOCHREALTIME/[.,]/}
+	"$@"
+	echo "   ($(((${EPOCHREALTIME/[.,]/} - start) / 1000)) ms)" >&2
+}
+
+# It answers through named pipes, so its secret is never in a file.
+keeper=$(
+	cat <<-'GUEST'
+		read secret </proc/sys/kernel/random/uuid
+		answers=0
+		while read question </tmp/question; do
+			answers=$((answers + 1))
+			echo "process $$ knows $secret, answer $answers" >/tmp/answer
+		done
+	GUEST
+)
+ask() { vmmctl exec "$1" -- sh -c 'echo >/tmp/question; cat /tmp/answer'; }
+
+say 'Boot Linux once, and freeze it as a template'
+timed vmmctl template build base
+
+say 'Start a sandbox from it'
+timed vmmctl run --name demo -- mkfifo /tmp/question /tmp/answer
+
+say 'Start a process that makes up a secret and keeps it only in RAM'
+vmmctl exec -d demo -- sh -c "$keeper" >/dev/null
+before=$(ask demo)
+echo "$before"
+
+say 'Take a snapshot while it runs'
+timed vmmctl snapshot demo --tag asleep --json
+
+say 'Destroy the sandbox and its VM'
+timed vmmctl rm -f demo
+vmmctl ps
+
+say 'Restore the snapshot'
+timed vmmctl restore asleep --name woken --json
+after=$(ask woken)
+echo "$after"
+
+if [[ $after != "${before%1}2" ]]; then
+	echo 'That is not the process that went to sleep.' >&2
+	exit 1
+fi
+say 'The same process, with the same secret, went on where it had stopped'
+if [[ ${TORPOR_LANE-} == rig ]]; then
+	echo 'These timings are from the emulated rig, and far slower than hardware KVM.'
+fi
