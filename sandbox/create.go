@@ -30,6 +30,8 @@ type Options struct {
 	// Ports are published TCP ports, as [[ADDRESS:]HOSTPORT:]GUESTPORT. They are never inherited.
 	Ports []string
 	WakeOptions
+
+	arrival *arrival // if the sandbox comes under a lease
 }
 
 func randomID() string {
@@ -186,6 +188,7 @@ func (s *Sandbox) adopt(ctx context.Context, opts Options, find func() (snapshot
 	}
 	r = &record{Version: recordVersion, Created: time.Now().UTC(), CPUs: spec.CPUs, Memory: spec.Memory, Probe: spec.Probe, Snapshot: id, Ports: opts.Ports}
 	r.ID, r.Template = randomID(), cmp.Or(from.Template, opts.Template)
+	opts.arrival.apply(r)
 	r.Lineage = cmp.Or(from.Lineage, r.ID)
 	if r.access, err = s.home.inherit(from, access{opts.Volumes, opts.Egress}); err != nil {
 		return nil, nil, err

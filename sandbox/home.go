@@ -19,6 +19,7 @@ import (
 	"github.com/torpor/torpor/internal/fsutil"
 	"github.com/torpor/torpor/internal/prefix"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/remote"
 	"github.com/torpor/torpor/template"
 )
 
@@ -52,6 +53,8 @@ type Config struct {
 	Kernel string
 	// Progress, if set, is told of each step of long work, and of warnings.
 	Progress func(string)
+	// Remote says how to reach the remote at a URL. It defaults to remote.FromEnv.
+	Remote func(url string) (remote.Config, error)
 }
 
 // Home is an open home. It holds no resource, so there is nothing to close.
@@ -87,6 +90,7 @@ func Open(config Config) (*Home, error) {
 	if h.store, err = snapshot.Open(filepath.Join(dir, "store")); err != nil {
 		return nil, err
 	}
+	h.store.Fetch = h.fetch
 	return h, nil
 }
 

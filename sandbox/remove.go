@@ -46,6 +46,7 @@ func (s *Sandbox) destroy(ctx context.Context) error {
 		return err
 	}
 	s.dir.RemoveCgroup()
+	s.releaseLease(ctx)
 	// The record goes first, and for good: without its disk, a sandbox would look suspended at an old snapshot.
 	if err := os.Remove(s.recordPath()); err == nil {
 		if err := fsutil.Sync(string(s.dir)); err != nil {

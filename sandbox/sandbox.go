@@ -54,6 +54,9 @@ type Info struct {
 	Volumes  []Volume    `json:"volumes,omitempty"`
 	Egress   []string    `json:"egress,omitempty"`
 	Ports    []string    `json:"ports,omitempty"`
+	// Remote is where the sandbox is leased from, if anywhere, and Token is the lease's fencing token.
+	Remote string `json:"remote,omitempty"`
+	Token  uint64 `json:"token,omitempty"`
 	// Error says why a crashed sandbox did so, and Console holds the last lines that it printed.
 	Error   string   `json:"error,omitempty"`
 	Console []string `json:"console,omitempty"`
@@ -69,6 +72,7 @@ type record struct {
 	Probe    bool        `json:"probe,omitempty"`
 	Snapshot snapshot.ID `json:"snapshot"`
 	Ports    []string    `json:"ports,omitempty"`
+	tenure
 }
 
 // identity is the part of a record that the sandbox's snapshots carry.
@@ -148,7 +152,7 @@ func (s *Sandbox) Info() (Info, error) {
 	info := Info{
 		Name: s.name, State: Suspended, PID: status.PID, ID: r.ID, Lineage: r.Lineage, Epoch: r.Epoch, Template: r.Template,
 		Created: r.Created, CPUs: r.CPUs, Memory: r.Memory, Probe: r.Probe, Snapshot: r.Snapshot,
-		Volumes: r.Volumes, Egress: r.Egress, Ports: r.Ports,
+		Volumes: r.Volumes, Egress: r.Egress, Ports: r.Ports, Remote: r.Remote, Token: r.Token,
 	}
 	if status.Running {
 		info.State = Running

@@ -138,6 +138,9 @@ func (s *Sandbox) start(ctx context.Context, r *record, image *snapshot.Image, o
 			return Wake{}, err
 		}
 	}
+	if err := s.holdLease(ctx, r); err != nil {
+		return Wake{}, err
+	}
 	plan, woke, err := s.plan(ctx, r, image, opts)
 	if err != nil {
 		return Wake{}, err
@@ -220,7 +223,7 @@ func (s *Sandbox) choosePaging(image *snapshot.Image, asked Paging) Paging {
 		return asked
 	case len(image.Layout.OwnExtents) == 0 || s.home.store.HasOwnFile(image.ID) || memmap.CanPage() != nil:
 		return PagingMmap
-	case s.hasRunningTwin(image.ID):
+	case !image.Remote() && s.hasRunningTwin(image.ID):
 		return PagingMmap
 	}
 	return PagingUffd

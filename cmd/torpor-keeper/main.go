@@ -49,7 +49,7 @@ func keep(ctx context.Context, dir string) error {
 		return err
 	}
 	// Sandboxes are woken with the installation that this program is part of.
-	home, err := sandbox.Open(sandbox.Config{Home: dir, Prefix: filepath.Join(program, "..", "..", "..")})
+	home, err := sandbox.Open(sandbox.Config{Home: dir, Prefix: filepath.Join(program, "..", "..", ".."), Remote: keeper.RemoteConfig})
 	if err != nil {
 		return err
 	}

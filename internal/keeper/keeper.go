@@ -44,7 +44,8 @@ type Config struct {
 
 type keeper struct {
 	Config
-	ctx context.Context
+	ctx     context.Context
+	remotes remotes
 
 	mu     sync.Mutex // for the fields below it, and each guest's users
 	guests map[string]*guest
@@ -131,6 +132,7 @@ func (k *keeper) takeOver() {
 		k.Log.Error("cannot read every sandbox", "error", err)
 	}
 	for _, info := range list {
+		k.takeOverLease(info)
 		if wanted(info) {
 			k.review(info.Name)
 		}
@@ -148,6 +150,8 @@ func (k *keeper) answer(conn net.Conn) {
 	case err != nil:
 	case request.Version != keeperctl.Version:
 		err = fmt.Errorf("the running keeper speaks version %d, not %d: end process %d", keeperctl.Version, request.Version, os.Getpid())
+	case request.Remote != nil:
+		err = k.answerRemote(conn, request.Name, request.Remote)
 	case request.Name != "":
 		err = k.sync(request.Name)
 	}

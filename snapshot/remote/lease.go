@@ -16,6 +16,9 @@ var (
 	ErrHeld = errors.New("another host has it")
 	// ErrLeaseLost reports that a lease has ended, or cannot be shown to last.
 	ErrLeaseLost = errors.New("the lease is lost")
+	// ErrMaybePublished marks a failure of Publish after which another host
+	// may be able to resume the sandbox.
+	ErrMaybePublished = errors.New("it may or may not have been published")
 	// ErrNoConditionalWrites reports a store on which leases cannot work.
 	ErrNoConditionalWrites = errors.New("the store does not honour conditional writes")
 )

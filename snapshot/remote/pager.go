@@ -19,6 +19,9 @@ const (
 	// warmNodes bounds the map nodes of one segment that are fetched unasked.
 	// They cover 4 GiB.
 	warmNodes = 16384
+	// warmRecent bounds the newest packs that are fetched whole, unasked. They
+	// hold what the guest wrote last, which it is likely to use next.
+	warmRecent = 32 << 20
 )
 
 // A Pager reads the packs of linked snapshots on demand, into a bounded cache,
@@ -169,8 +172,8 @@ func (r namedReader) ReadAt(p []byte, off int64) (int, error) {
 	return n, err
 }
 
-// warm fetches the maps, and then the working set's frames in packs. A failure
-// is left for a real read to meet and report.
+// warm fetches, of packs, the maps, the working set, and then what is recent.
+// A failure is left for a real read to meet and report.
 func (s *session) warm(ctx context.Context, key string, packs []snapshot.ID) {
 	if s.remote.connect(ctx, reading) != nil {
 		return
@@ -204,6 +207,20 @@ func (s *session) warm(ctx context.Context, key string, packs []snapshot.ID) {
 		if pack := snapshot.ID(manifest.Packs[i].String()); slices.Contains(packs, pack) {
 			s.views[pack].warmFrames(hot[i])
 		}
+		return nil
+	})
+
+	base, room := manifest.Map(frames.BaseRAM), int64(warmRecent)
+	var recent []*view
+	for i, pack := range slices.Backward(manifest.Packs) {
+		if id := snapshot.ID(pack.String()); slices.Contains(packs, id) && (base == nil || base.Refs[i] == 0) {
+			if l, err := s.views[id].load(); err == nil && l.index.End() <= room {
+				recent, room = append(recent, s.views[id]), room-l.index.End()
+			}
+		}
+	}
+	each(ctx, len(recent), func(_ context.Context, i int) error {
+		recent[i].warm(slices.Clone(recent[i].layout.places))
 		return nil
 	})
 }

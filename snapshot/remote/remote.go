@@ -48,6 +48,8 @@ var (
 	// ErrNotFound reports that the remote has no sandbox or file of that name.
 	// For a snapshot the error is snapshot.ErrNotFound.
 	ErrNotFound = errors.New("not found")
+	// ErrExists reports that a new sandbox's name is in use on the remote.
+	ErrExists = errors.New("the remote has another sandbox of that name")
 	// ErrWrongKey reports a key that is wrong, missing, or not expected.
 	ErrWrongKey = errors.New("wrong key")
 )
@@ -86,6 +88,9 @@ func Open(c Config) (*Remote, error) {
 
 // URL returns the remote's URL in its usual form.
 func (r *Remote) URL() string { return r.config.URL }
+
+// LeaseTTL returns how long a lease outlives its last renewal.
+func (r *Remote) LeaseTTL() time.Duration { return r.config.LeaseTTL }
 
 // Close closes idle connections.
 func (r *Remote) Close() error {

@@ -108,7 +108,7 @@ func (r *Remote) acquire(ctx context.Context, key string, c Claim) (leaseState, 
 	case s.held() && !c.Force:
 		return s, fmt.Errorf("%w: %s holds the lease, with token %d", ErrHeld, s.Holder, s.Token)
 	case c.New && s.Head != "":
-		return s, errors.New("the remote has another sandbox of that name")
+		return s, ErrExists
 	case !c.New && s.Head == "":
 		return s, ErrNotFound
 	}
@@ -156,6 +156,7 @@ func (l *Lease) Link(ctx context.Context, store *snapshot.Store) (snapshot.Info,
 func (l *Lease) Publish(ctx context.Context, store *snapshot.Store, id snapshot.ID, spec json.RawMessage, progress Progress) error {
 	r := l.remote
 	return r.do(ctx, reading, func() error {
+		tried := false
 		err := r.writing(ctx, func(ctx context.Context, w *writer) error {
 			head := newUnit(headFolder)
 			err := l.during(ctx, func(ctx context.Context) error {
@@ -173,11 +174,15 @@ func (l *Lease) Publish(ctx context.Context, store *snapshot.Store, id snapshot.
 				return err
 			}
 			return l.update(ctx, func(s *leaseState) {
+				tried = true
 				*s = leaseState{Token: s.Token, Head: head, Snapshot: id, Spec: spec}
 			})
 		})
 		if errors.Is(err, ErrLeaseLost) && l.published(ctx, id) {
 			return nil
+		}
+		if err != nil && tried {
+			return fmt.Errorf("%w: %w", ErrMaybePublished, err)
 		}
 		return err
 	})

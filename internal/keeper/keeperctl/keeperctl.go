@@ -45,6 +45,8 @@ const MaxMessage = 64 << 10
 type Request struct {
 	Version int    `json:"version"`
 	Name    string `json:"name"`
+	// Remote, if set, asks for something else.
+	Remote *RemoteRequest `json:"remote,omitempty"`
 }
 
 // Reply says that the keeper has done so.

@@ -1,0 +1,100 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/snapshot/remote"
+)
+
+// heldPause is how often Supervise asks again for a sandbox that another host has.
+const heldPause = 500 * time.Millisecond
+
+// SuperviseOptions describe a sandbox that a scheduler places.
+type SuperviseOptions struct {
+	// Options.Name is required. Options.Template is used if the remote has no such sandbox.
+	Options
+	// Started, if set, is called once the guest has answered. created says that it is new.
+	Started func(ctx context.Context, s *Sandbox, created bool) error
+}
+
+// Supervise keeps a sandbox running on this host until ctx ends, and then suspends it to the remote at url.
+// It takes the sandbox from the remote, waiting while another host has it, or creates it if it is not there.
+//
+// It returns nil once the sandbox is on the remote, or if someone else has moved or removed it.
+// It fails if the sandbox crashes or loses its lease.
+func (h *Home) Supervise(ctx context.Context, url string, opts SuperviseOptions) error {
+	s, created, err := h.obtain(ctx, url, opts.Options)
+	if err != nil {
+		return err
+	}
+	if opts.Started != nil {
+		// A sandbox that is moved before it is set up would never be.
+		if err := opts.Started(context.WithoutCancel(ctx), s, created); err != nil && created {
+			return errors.Join(err, s.Remove(context.WithoutCancel(ctx), true))
+		} else if err != nil {
+			return err
+		}
+	}
+	for err == nil {
+		if err = s.dir.Wait(ctx); err == nil {
+			_, err = s.resume(ctx, opts.WakeOptions, false)
+		}
+	}
+	if ctx.Err() != nil {
+		_, err = s.SuspendTo(context.WithoutCancel(ctx), url, nil)
+	}
+	if errors.Is(err, ErrNotFound) {
+		return nil
+	}
+	return err
+}
+
+func (h *Home) obtain(ctx context.Context, url string, opts Options) (s *Sandbox, created bool, err error) {
+	for told := false; ; {
+		s, err = h.ResumeFrom(ctx, url, MoveOptions{Options: opts})
+		if created = errors.Is(err, remote.ErrNotFound); created {
+			s, err = h.createLeased(ctx, url, opts)
+		}
+		switch {
+		case errors.Is(err, remote.ErrLeaseLost):
+			h.config.Progress(opts.Name + ": removing this host's copy, since another host has taken over")
+			if err := h.Remove(ctx, opts.Name, true); err != nil && !errors.Is(err, ErrNotFound) {
+				return nil, false, err
+			}
+		case !errors.Is(err, remote.ErrHeld) && !errors.Is(err, remote.ErrExists):
+			return s, created, err
+		case !told:
+			h.config.Progress("waiting: " + err.Error())
+			told = true
+		}
+		select {
+		case <-ctx.Done():
+			return nil, false, fmt.Errorf("%w while waiting: %w", ctx.Err(), err)
+		case <-time.After(heldPause):
+		}
+	}
+}
+
+// createLeased is Create under a lease, so that two hosts cannot both make the sandbox.
+func (h *Home) createLeased(ctx context.Context, url string, opts Options) (*Sandbox, error) {
+	to, err := h.Remote(url)
+	if err != nil {
+		return nil, err
+	}
+	defer to.Close()
+	name := cmp.Or(opts.Template, baseTemplate)
+	if name == baseTemplate {
+		if err := h.ensureBase(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return h.arrive(ctx, to, opts, remote.Claim{New: true}, func(*remote.Lease) (snapshot.ID, error) {
+		info, err := h.templates.Get(name)
+		return info.Snapshot, err
+	})
+}
