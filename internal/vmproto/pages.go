@@ -82,7 +82,7 @@ func ReadPages(r io.Reader, sink Sink, ram int64) error {
 		switch space := captured[header[1]]; {
 		case kind == recordEnd:
 			return nil
-		case kind == recordReset && space == SpaceRAM && n == ram:
+		case kind == recordReset && space == SpaceRAM && off == 0 && n == ram:
 			err = sink.Reset(space, n)
 		case kind == recordZero:
 			err = sink.Zero(space, off, n)

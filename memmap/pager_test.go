@@ -1,0 +1,74 @@
+//go:build kvm
+
+package memmap
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"runtime"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+// Go code, the kernel and discards all meet missing pages at once, while the collector keeps stopping the world.
+func TestPagingUnderConstantGC(t *testing.T) {
+	const size, discarded = 32 << 20, 24 << 20
+	content := make([]byte, size)
+	rand.NewChaCha8([32]byte{}).Read(content)
+	clear(content[5*PageSize : 40*PageSize])
+	ram := newRAM(t, size)
+	pager, err := ram.Page(PagerConfig{Source: bytes.NewReader(content), Extents: []Extent{{0, 3 * PageSize}, {3 * PageSize, size - 3*PageSize}},
+		Fail: func(err error) { t.Error(err) }})
+	if err != nil {
+		t.Fatal(err)
+	}
+	null, err := unix.MemfdCreate("sink", 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer unix.Close(null)
+	var readers sync.WaitGroup
+	readers.Go(func() {
+		got := make([]byte, 3000)
+		for off := int64(0); off < discarded-3000; off += 70001 {
+			if _, err := ram.ReadAt(got, off); err != nil || !bytes.Equal(got, content[off:][:3000]) {
+				t.Errorf("at %#x: wrong bytes, or %v", off, err)
+			}
+		}
+	})
+	readers.Go(func() { // as a vCPU does
+		for off := size - PageSize; off >= 0; off -= 5 * PageSize {
+			if _, err := unix.Pwrite(null, ram.mem[off:][:PageSize], 0); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	readers.Go(func() {
+		for off := int64(size - 1<<16); off >= discarded; off -= 1 << 16 {
+			if err := ram.discard(off, 1<<16); err != nil {
+				t.Error(err)
+			}
+		}
+	})
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		readers.Wait()
+	}()
+	for running := true; running; runtime.GC() {
+		select {
+		case <-done:
+			running = false
+		default:
+		}
+	}
+	got, want := make([]byte, size), append(content[:discarded:discarded], make([]byte, size-discarded)...)
+	if _, err := ram.ReadAt(got, 0); err != nil || !bytes.Equal(got, want) {
+		t.Errorf("RAM is wrong in the end: %v", err)
+	}
+	if _, missing := pager.Counts(); missing != 0 {
+		t.Errorf("%d pages are still missing", missing)
+	}
+}
