@@ -19,6 +19,8 @@ type Snapshot struct {
 	Pause, Total time.Duration
 	// Pages counts the pages of RAM and disk that had to be looked at.
 	Pages int64
+	// Clients counts the commands and copies that were in progress. After a suspend they wait for a wake.
+	Clients int
 }
 
 // Snapshot saves one instant of the sandbox, and returns once that is durable. A running sandbox
@@ -110,6 +112,7 @@ func (s *Sandbox) commit(ctx context.Context, r *record, meta snapshot.Meta, sus
 	defer func() { err = errors.Join(err, w.Close()) }()
 	err = s.dir.Capture(ctx, w, r.Memory, suspend, func(saved *vmproto.Saved) (err error) {
 		header.Spec, taken.Pause, taken.Pages = saved.Spec, time.Duration(saved.PauseNanos), saved.Pages
+		taken.Clients = saved.Clients
 		if meta.State, err = vmproto.JoinState(header, saved.Machine); err != nil {
 			return err
 		}

@@ -81,6 +81,9 @@ func (d *Device) Dial(ctx context.Context, port uint32) (*Conn, error) {
 	return nil, ctx.Err()
 }
 
+// GuestPort returns the port at the guest's end. Only root can bind those below 1024.
+func (c *Conn) GuestPort() uint32 { return c.ports.guest }
+
 // Read implements io.Reader.
 func (c *Conn) Read(p []byte) (int, error) {
 	c.device.mu.Lock()

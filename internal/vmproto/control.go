@@ -56,6 +56,8 @@ type Saved struct {
 	PauseNanos int64  `json:"pause_ns"`
 	// Pages counts the pages that were read for it.
 	Pages int64 `json:"pages"`
+	// Clients were using the guest when the capture ended.
+	Clients int `json:"clients,omitempty"`
 	// WorkingSet is a guess at the pages that a wake from it will touch.
 	WorkingSet []uint32 `json:"working_set,omitempty"`
 }

@@ -16,7 +16,8 @@ import (
 const maxWaitingCalls = 16
 
 func (s *server) acceptCall(port uint32, conn *vsock.Conn) bool {
-	if port != wire.HostPort {
+	// Any user of the guest can open a vsock socket, and only its root may speak for it.
+	if port != wire.HostPort || conn.GuestPort() > wire.LastPrivilegedPort {
 		return false
 	}
 	select {

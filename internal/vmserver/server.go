@@ -140,7 +140,7 @@ func join(socket, guest io.ReadWriteCloser) {
 func (s *server) capture(conn *os.File, suspend bool) error {
 	pages, replied := vmproto.NewPageWriter(conn), false
 	err := s.machine.Capture(pages, suspend, func(saved *vmproto.Saved) error {
-		replied = true
+		replied, saved.Clients = true, s.stats().Clients
 		if err := errors.Join(pages.Close(), vmproto.Send(conn, vmproto.Reply{Saved: saved})); err != nil {
 			return err
 		}
