@@ -5,30 +5,16 @@ package e2e
 import (
 	"bytes"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
+	"github.com/torpor/torpor/internal/soaklog"
 	"github.com/torpor/torpor/sandbox"
 )
 
 const mib = 1 << 20
-
-// allocated returns the bytes that the files under a folder take on disk.
-func allocated(t *testing.T, dir string) (n int64) {
-	t.Helper()
-	check(t, filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
-		var stat syscall.Stat_t
-		if err == nil && syscall.Lstat(path, &stat) == nil {
-			n += 512 * stat.Blocks
-		}
-		return err
-	}))
-	return n
-}
 
 // privateRAM returns the anonymous memory of a sandbox's process.
 func privateRAM(t *testing.T, s *sandbox.Sandbox) (n int64) {
@@ -44,12 +30,12 @@ func privateRAM(t *testing.T, s *sandbox.Sandbox) (n int64) {
 func TestASnapshotCostsWhatChanged(t *testing.T) {
 	growth := func(what string, s *sandbox.Sandbox, script string, limit int64) sandbox.Snapshot {
 		t.Helper()
-		before := allocated(t, home.Dir())
+		before := soaklog.Allocated(home.Dir())
 		if script != "" {
 			sh(t, s, script)
 		}
 		taken := takeSnapshot(t, s)
-		grew := allocated(t, home.Dir()) - before
+		grew := soaklog.Allocated(home.Dir()) - before
 		t.Logf("%s: the home grew by %d KiB; %d pages were looked at", what, grew>>10, taken.Pages)
 		if grew > limit {
 			t.Errorf("%s: that is over %d MiB", what, limit/mib)
@@ -78,13 +64,13 @@ func TestFreedMemoryAndDeletedFilesStopCosting(t *testing.T) {
 	ask(t, s, "fill 256 5")
 	sh(t, s, "dd if=/dev/urandom of=/random bs=1M count=16; sync")
 	layer := filepath.Join(home.Dir(), "sandboxes", s.Name())
-	if ram, disk := privateRAM(t, s)-before, allocated(t, layer); ram < freed*9/10 || disk < deleted {
+	if ram, disk := privateRAM(t, s)-before, soaklog.Allocated(layer); ram < freed*9/10 || disk < deleted {
 		t.Fatalf("the sandbox took only %d MiB of RAM and %d MiB of disk", ram/mib, disk/mib)
 	}
 	ask(t, s, "free")
 	sh(t, s, "rm /random; sync")
 	eventually(t, "the memory and the blocks are back", func() bool {
-		return privateRAM(t, s)-before <= freed/10 && allocated(t, layer) <= deleted/10
+		return privateRAM(t, s)-before <= freed/10 && soaklog.Allocated(layer) <= deleted/10
 	})
 	taken := takeSnapshot(t, s)
 	t.Logf("%d MiB of RAM remain, and the snapshot stored %d MiB", (privateRAM(t, s)-before)/mib, taken.StoredBytes/mib)

@@ -52,6 +52,7 @@ type held struct {
 	ticks  []atomic.Int64
 	stop   atomic.Bool
 	churn  chan error
+	ledger *ledger
 }
 
 // holder is a long-lived process that keeps, changes and checks state on request.
@@ -111,6 +112,13 @@ func (h *held) serve(args []string) (reply any, err error) {
 		case err = <-h.churn:
 		}
 		return "", err
+	case "step": // N
+		if h.ledger == nil {
+			if h.ledger, err = openLedger(); err != nil {
+				return nil, err
+			}
+		}
+		return h.ledger.step(number(args[1]))
 	case "settle":
 		h.stop.Store(true)
 		return "", <-h.churn

@@ -1,0 +1,132 @@
+//go:build linuxguest && soak
+
+package e2e
+
+import (
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/torpor/torpor/internal/keeper/keeperctl"
+	"github.com/torpor/torpor/internal/soaklog"
+	"github.com/torpor/torpor/sandbox"
+	"github.com/torpor/torpor/snapshot"
+)
+
+// life is one Linux sandbox, through its forks. At each cycle the guest checks its RAM against its disk,
+// and the host checks that the guest's last step is the one that it should remember.
+type life struct {
+	t      *testing.T
+	random *rand.Rand
+	s      *sandbox.Sandbox
+	step   int
+	saved  []savedStep
+}
+
+type savedStep struct {
+	id   snapshot.ID
+	step int
+}
+
+func (l *life) paging() sandbox.WakeOptions {
+	return sandbox.WakeOptions{Paging: pagings[l.random.IntN(len(pagings))]}
+}
+
+func (l *life) snapshot() {
+	if l.saved = append(l.saved, savedStep{takeSnapshot(l.t, l.s).ID, l.step}); len(l.saved) > 4 {
+		check(l.t, home.Store().Remove(l.saved[0].id))
+		l.saved = l.saved[1:]
+	}
+}
+
+func (l *life) rollback() {
+	to := l.saved[l.random.IntN(len(l.saved))]
+	_, err := l.s.Rollback(l.t.Context(), string(to.id), l.paging())
+	check(l.t, err)
+	l.step = to.step
+}
+
+// interrupt kills vmmctl at a random moment within the given time.
+func (l *life) interrupt(within time.Duration, args ...string) {
+	cmd := exec.Command(filepath.Join(os.Getenv("TORPOR_PREFIX"), "bin", "vmmctl"), append([]string{"--home", home.Dir()}, args...)...)
+	check(l.t, cmd.Start())
+	time.Sleep(time.Duration(l.random.Int64N(int64(within))))
+	_ = cmd.Process.Kill() // it may have finished
+	_ = cmd.Wait()
+}
+
+// gc also removes the snapshots that a killed program left, which nothing here names.
+func (l *life) gc() {
+	_, err := home.GC(l.t.Context(), snapshot.GCOptions{MaxAge: time.Nanosecond, Keep: func() (ids []snapshot.ID, _ error) {
+		for _, s := range l.saved {
+			ids = append(ids, s.id)
+		}
+		return ids, nil
+	}})
+	check(l.t, err)
+}
+
+func (l *life) act() string {
+	t, ctx := l.t, l.t.Context()
+	actions := []string{"snapshot", "snapshot", "suspend", "suspend", "fork", "rollback", "gc", "kill-cli", "kill-vm", "kill-server", "kill-keeper"}
+	action := actions[l.random.IntN(len(actions))]
+	switch action {
+	case "snapshot":
+		l.snapshot()
+	case "suspend":
+		suspend(t, l.s)
+		_, err := l.s.Resume(ctx, l.paging())
+		check(t, err)
+	case "fork":
+		forks, err := l.s.Fork(ctx, "")
+		check(t, err)
+		destroy(t, l.s)
+		l.s = adopt(t, forks[0])
+	case "kill-vm":
+		check(t, syscall.Kill(inspect(t, l.s).PID, syscall.SIGKILL))
+		l.rollback()
+	case "rollback":
+		l.rollback()
+	case "gc":
+		l.gc()
+	case "kill-cli":
+		command := []string{"snapshot", "suspend", "resume"}[l.random.IntN(3)]
+		if command == "resume" {
+			suspend(t, l.s)
+		}
+		l.interrupt(1200*time.Millisecond, command, l.s.Name())
+	case "kill-server": // as it suspends the sandbox for being idle
+		l.interrupt(2500*time.Millisecond, "serve", "--idle", "100ms")
+	case "kill-keeper":
+		if pid, err := keeperctl.PID(ctx, home.Dir()); err == nil && pid != 0 {
+			check(t, syscall.Kill(pid, syscall.SIGKILL))
+		}
+	}
+	return action
+}
+
+func TestSoakLinux(t *testing.T) {
+	l := &life{t: t, random: rand.New(rand.NewPCG(1, 0)), s: withHolder(t, create(t, sandbox.Options{}))}
+	pid := ask(t, l.s, "fill 4 1")
+	l.snapshot()
+	log, cycles := soaklog.New(t, home.Dir()), soaklog.Cycles(500)
+	for cycle := 1; cycle <= cycles; cycle++ {
+		if got := ask(t, l.s, "step "+strconv.Itoa(cycle)); got != strconv.Itoa(l.step) {
+			t.Fatalf("cycle %d: the guest's last step was %s, want %d", cycle, got, l.step)
+		}
+		l.step = cycle
+		if log.Step(l.act); cycle%max(1, cycles/10) == 0 {
+			if got := ask(t, l.s, "check"); got != pid {
+				t.Fatalf("the holder is process %s, was %s", got, pid)
+			}
+			l.gc()
+			log.Report(cycle)
+		}
+	}
+	log.CheckForLeaks()
+}

@@ -1,0 +1,108 @@
+//go:build kvm
+
+package sandbox
+
+import (
+	"bytes"
+	"errors"
+	"flag"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/template"
+)
+
+var storeHome = flag.String("store-home", "", "write a home in today's format to this archive; a released one is never rewritten")
+
+// What a stored home holds: a template, a tagged snapshot, a suspended sandbox and a crashed one.
+func storedRAM() (inTemplate, inSnapshot, asleep memory) {
+	inTemplate[0] = 1
+	inSnapshot = inTemplate
+	inSnapshot[1] = 2
+	asleep = inSnapshot
+	asleep[0], asleep[2] = 0, 3
+	return inTemplate, inSnapshot, asleep
+}
+
+func writeStoredHome(t *testing.T, archive string) {
+	h := openHome(t, t.TempDir())
+	must(h.BuildTemplate(background, template.Spec{Name: "probe", Probe: true, Memory: 16 << 20, Baseline: "x86-64-v2", Run: []string{"fill 1024 1 1"}}))
+	s := create(t, h, "asleep")
+	run(t, s, "fill 1025 1 2")
+	must(s.Snapshot(background, "tagged"))
+	run(t, s, "fill 1024 1 0")
+	run(t, s, "fill 1026 1 3")
+	must(s.Suspend(background))
+	crashed := create(t, h, "crashed")
+	check(t, errors.Join(syscall.Kill(must(crashed.Info()).PID, syscall.SIGKILL), crashed.dir.Wait(background)))
+	must(h.GC(background, snapshot.GCOptions{DropCaches: true}))
+	check(t, exec.Command("tar", "-czf", archive, "--sort=name", "--owner=0", "--group=0", "--numeric-owner", "--exclude=*.sock", "-C", h.dir, ".").Run())
+}
+
+func TestHomesOfEarlierReleasesOpen(t *testing.T) {
+	if *storeHome != "" {
+		writeStoredHome(t, *storeHome)
+	}
+	archives := must(filepath.Glob("testdata/home-v*.tar.gz"))
+	if len(archives) == 0 {
+		t.Fatal("there is no stored home")
+	}
+	inTemplate, inSnapshot, asleep := storedRAM()
+	for _, archive := range archives {
+		dir := t.TempDir()
+		check(t, exec.Command("tar", "-xzf", archive, "--no-same-owner", "-C", dir).Run())
+		h := openHome(t, dir)
+		verifyStore(t, h)
+		sleeper, crashed := must(h.Get("asleep")), must(h.Get("crashed"))
+		wantState(t, crashed, Crashed)
+		must(crashed.Resume(background, WakeOptions{}))
+		for id, want := range map[snapshot.ID]*memory{
+			must(h.Templates())[0].Snapshot: &inTemplate, must(h.store.Resolve("tagged")): &inSnapshot, wantState(t, sleeper, Suspended).Snapshot: &asleep,
+		} {
+			if !bytes.Equal(storedBytes(t, h, id), want.bytes()) {
+				t.Errorf("%s: snapshot %s holds other bytes", archive, id)
+			}
+			// The guest was saved on one CPU. Another vendor's must refuse it by name, and offer to boot it.
+			s, err := h.Restore(background, string(id), Options{})
+			if errors.Is(err, ErrIncompatibleCPU) {
+				t.Logf("%s: %v", archive, err)
+				s, err = h.Restore(background, string(id), Options{WakeOptions: WakeOptions{Reboot: true}})
+				want = new(memory)
+			}
+			check(t, err)
+			want.verify(t, s)
+		}
+	}
+}
+
+// storedBytes reads from a snapshot the pages that a memory models.
+func storedBytes(t *testing.T, h *Home, id snapshot.ID) []byte {
+	image := must(h.store.Load(id))
+	defer image.Close()
+	ram, _ := image.Reader().Space(vmproto.SpaceRAM)
+	p := make([]byte, len(memory{})*probe.PageSize)
+	must(ram.ReadAt(p, probe.FirstPage*probe.PageSize))
+	return p
+}
+
+func TestASnapshotOfAnotherCPUOffersAReboot(t *testing.T) {
+	h := newHome(t)
+	image := must(h.store.Load(must(h.Templates())[0].Snapshot))
+	defer image.Close()
+	w := must(h.store.Begin(background, image.ID))
+	defer w.Close()
+	// A machine with no CPUID leaves is of no known vendor.
+	id := must(w.Commit(snapshot.Meta{State: bytes.Replace(image.State, []byte(`"cpuid":`), []byte(`"other":`), 1)})).ID
+	if _, err := h.Restore(background, string(id), Options{}); !errors.Is(err, ErrIncompatibleCPU) || !strings.Contains(err.Error(), "--reboot") {
+		t.Errorf("got %v", err)
+	}
+	if s := must(h.Restore(background, string(id), Options{WakeOptions: WakeOptions{Reboot: true}})); !s.Woke().Rebooted {
+		t.Error("it does not say that it rebooted")
+	}
+}
