@@ -12,7 +12,7 @@ MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
 
-programs := bin/vmmctl bin/agentmem $(addprefix libexec/torpor/torpor-,vm keeper init rig)
+programs := bin/vmmctl bin/agentmem $(addprefix libexec/torpor/torpor-,vm keeper init rig trace)
 data := share/torpor/userland.cpio share/torpor/VERSION
 tags := kvm,linuxguest,rig,cluster,soak
 

@@ -114,6 +114,11 @@ func (s *Sandbox) buildTemplate(ctx context.Context, spec template.Spec) (templa
 	if err := h.unpack(ctx, taken.ID); err != nil {
 		return template.Info{}, err
 	}
+	if err := s.rehearse(ctx, r); ctx.Err() != nil {
+		return template.Info{}, ctx.Err()
+	} else if err != nil {
+		h.config.Progress(fmt.Sprintf("template %s has no working set to prefetch: %v", spec.Name, err))
+	}
 	return info, h.templates.Put(info)
 }
 

@@ -147,7 +147,13 @@ func (s *Sandbox) start(ctx context.Context, r *record, image *snapshot.Image, o
 	}
 	defer plan.Close()
 	planned := time.Now()
-	starting, err := s.dir.Start(vmproc.Launch{Program: installed.VM(), Plan: plan, CPUs: r.CPUs, Memory: r.Memory})
+	launch := vmproc.Launch{Program: installed.VM(), Plan: plan, CPUs: r.CPUs, Memory: r.Memory}
+	var touched *recording
+	if s.home.worthRecording(image, plan) {
+		touched = s.home.record(ctx, installed.Trace(), &launch)
+		defer touched.cancel()
+	}
+	starting, err := s.dir.Start(launch)
 	if err != nil {
 		return Wake{}, err
 	}
@@ -158,7 +164,9 @@ func (s *Sandbox) start(ctx context.Context, r *record, image *snapshot.Image, o
 	if err = errors.Join(s.explain(err, image.ID), <-synced); err != nil {
 		return Wake{}, err
 	}
-	if len(ready.Faulted) > 0 && len(plan.Config.Prefetch) == 0 {
+	if touched != nil {
+		_ = touched.save(image.ID) // only advice for the next wake
+	} else if len(ready.Faulted) > 0 && len(plan.Config.Prefetch) == 0 {
 		_ = s.home.store.SaveWorkingSet(image.ID, ready.Faulted) // only advice for the next wake
 	}
 	if !r.Probe {

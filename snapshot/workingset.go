@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/torpor/torpor/internal/frames"
 )
 
@@ -19,6 +21,11 @@ func (s *Store) WorkingSet(id ID) []uint32 {
 	}
 	pages, _ := frames.ParseWorkingSet(b)
 	return pages
+}
+
+// HasWorkingSet reports whether a record was saved for a snapshot, without reading it.
+func (s *Store) HasWorkingSet(id ID) bool {
+	return id.valid() && unix.Access(s.path(workingSetDir, string(id)), unix.F_OK) == nil
 }
 
 // SaveWorkingSet records the pages of RAM that a wake from a snapshot touches,

@@ -33,7 +33,7 @@ func (a *app) doctorCommand() *cobra.Command {
 		Long: `Find out, by running a tiny guest, whether this host can run Linux sandboxes, and
 say what to do if not. It exits with 0 only if it can. It downloads nothing.`,
 		Example: "  vmmctl doctor",
-		RunE: a.withHome(func(_ context.Context, h *sandbox.Home, _ []string) error {
+		RunE: a.withHome(func(ctx context.Context, h *sandbox.Home, _ []string) error {
 			healthy := true
 			var findings []finding
 			var text strings.Builder
@@ -43,6 +43,7 @@ say what to do if not. It exits with 0 only if it can. It downloads nothing.`,
 			}{
 				{"kvm", "failed", func() (string, error) { return "runs Linux guests", sandbox.CheckHost() }},
 				{"userfaultfd", "warning", checkPaging},
+				{"ebpf", "warning", func() (string, error) { return checkTracing(ctx) }},
 				{"installation", "failed", checkInstallation},
 				{"kernel", "failed", a.checkKernel},
 				{"mke2fs", "failed", rootfs.Mke2fs},

@@ -35,19 +35,22 @@ func main() {
 func (a *app) commands() []group {
 	return []group{
 		{"Sandboxes:", []*cobra.Command{
-			a.runCommand(), a.psCommand(), a.inspectCommand(), a.logsCommand(), a.rmCommand(),
+			a.runCommand(), a.psCommand(), a.inspectCommand(), a.logsCommand(), a.traceCommand(), a.rmCommand(),
 		}},
 		{"Inside a sandbox:", []*cobra.Command{
 			a.execCommand(), a.procsCommand(), a.attachCommand(), a.killCommand(), a.cpCommand(),
 		}},
 		{"Sleeping, waking and branching:", []*cobra.Command{
-			a.snapshotCommand(), a.restoreCommand(), a.suspendCommand(), a.resumeCommand(), a.forkCommand(), a.rollbackCommand(),
+			a.snapshotCommand(), a.restoreCommand(), a.addSuspendTo(a.suspendCommand()), a.resumeCommand(), a.forkCommand(), a.rollbackCommand(),
 		}},
 		{"The store:", []*cobra.Command{
 			a.snapshotsCommand(), a.verifyCommand(), a.gcCommand(), a.duCommand(), a.exportCommand(), a.importCommand(),
 		}},
+		{"Many hosts:", []*cobra.Command{
+			a.pushCommand(), a.pullCommand(), a.superviseCommand(), a.remoteCommand(),
+		}},
 		{"This host:", []*cobra.Command{
-			a.doctorCommand(), a.templateCommand(), a.versionCommand(),
+			a.doctorCommand(), a.serveCommand(), a.templateCommand(), a.versionCommand(),
 		}},
 	}
 }

@@ -30,6 +30,9 @@ func (p Prefix) VM() string { return p.join("libexec/torpor/torpor-vm") }
 // Keeper is the program that holds what outlives a sandbox's process.
 func (p Prefix) Keeper() string { return p.join("libexec/torpor/torpor-keeper") }
 
+// Trace is the program that observes a sandbox with eBPF.
+func (p Prefix) Trace() string { return p.join("libexec/torpor/torpor-trace") }
+
 // Init is the guest's first process.
 func (p Prefix) Init() string { return p.join("libexec/torpor/torpor-init") }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"sync"
 
 	"github.com/torpor/torpor/internal/vmproto"
 	"github.com/torpor/torpor/snapshot"
@@ -25,6 +26,8 @@ const (
 type Plan struct {
 	Config vmproto.Config
 	Files  vmproto.Files
+
+	prefetching sync.WaitGroup
 }
 
 // NewPlan opens what a machine needs of the store. image must stay open while the plan is in use.
@@ -51,11 +54,13 @@ func NewPlan(ctx context.Context, store *snapshot.Store, image *snapshot.Image, 
 	if err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
+	p.prefetching.Go(func() { p.prefetchMapped(store, image) })
 	return p, nil
 }
 
 // Close closes every file but the image's.
 func (p *Plan) Close() (err error) {
+	p.prefetching.Wait()
 	for _, file := range append([]*os.File{p.Files.Disk, p.Files.Base, p.Files.Own}, p.Files.Volumes...) {
 		if file != nil {
 			err = errors.Join(err, file.Close())

@@ -21,6 +21,8 @@ type Launch struct {
 	Plan    *Plan
 	CPUs    int
 	Memory  int64
+	// Before, if set, is given the new process, which does nothing until it has returned.
+	Before func(pid int)
 }
 
 // Starting is a process whose guest has yet to answer.
@@ -43,8 +45,21 @@ func (d Dir) Start(launch Launch) (_ *Starting, err error) {
 			_ = s.ready.Close()
 		}
 	}()
+	config := launch.Plan.configFile
+	var gate *os.File // the process waits for its configuration, so a pipe holds it back
+	if launch.Before != nil {
+		config = func() (childEnd *os.File, err error) {
+			childEnd, gate, err = os.Pipe()
+			return childEnd, err
+		}
+		defer func() {
+			if err != nil && gate != nil {
+				_ = gate.Close()
+			}
+		}()
+	}
 	// The socket comes before the lock, so that whoever sees a running sandbox can connect to it.
-	for _, open := range []func() (*os.File, error){launch.Plan.configFile, s.readyPipe, d.listen, d.lockStatus, d.openConsole} {
+	for _, open := range []func() (*os.File, error){config, s.readyPipe, d.listen, d.lockStatus, d.openConsole} {
 		file, err := open()
 		if err != nil {
 			return nil, err
@@ -78,6 +93,13 @@ func (d Dir) Start(launch Launch) (_ *Starting, err error) {
 		return nil, fmt.Errorf("start %s: %w", launch.Program, err)
 	}
 	go reap(pid, *attr.Sys.PidFD)
+	if gate != nil {
+		go func() {
+			defer gate.Close()
+			launch.Before(pid)
+			_ = plan.sendConfig(gate) // the process fails without it, and Wait says so
+		}()
+	}
 	return s, nil
 }
 
@@ -115,13 +137,18 @@ func (p *Plan) configFile() (*os.File, error) {
 		return nil, os.NewSyscallError("memfd_create", err)
 	}
 	file := os.NewFile(uintptr(fd), "config")
-	if err = vmproto.Send(file, p.Config); err == nil {
-		_, err = file.Write(p.Config.Manifest)
-	}
-	if err == nil {
+	if err = p.sendConfig(file); err == nil {
 		_, err = file.Seek(0, io.SeekStart)
 	}
 	return closeOn(err, file)
+}
+
+func (p *Plan) sendConfig(w io.Writer) error {
+	if err := vmproto.Send(w, p.Config); err != nil {
+		return err
+	}
+	_, err := w.Write(p.Config.Manifest)
+	return err
 }
 
 func closeOn(err error, file *os.File) (*os.File, error) {
