@@ -1,12 +1,16 @@
 // Torpor-keeper is the long-lived side of Torpor. It is started by the library and by vmmctl, not by hand.
 //
 //	torpor-keeper keep HOME    holds a home's connections and published ports
+//	torpor-keeper serve JSON   is `vmmctl serve`
 package main
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"os/signal"
@@ -16,6 +20,8 @@ import (
 	"github.com/torpor/torpor/internal/keeper"
 	"github.com/torpor/torpor/internal/keeper/keeperctl"
 	"github.com/torpor/torpor/internal/network"
+	"github.com/torpor/torpor/internal/server"
+	"github.com/torpor/torpor/internal/server/serveconf"
 	"github.com/torpor/torpor/sandbox"
 )
 
@@ -24,7 +30,7 @@ func main() {
 	err := run(ctx, os.Args[1:])
 	stop()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "torpor-keeper:", err)
+		fmt.Fprintln(os.Stderr, "vmmctl:", err)
 		os.Exit(1)
 	}
 }
@@ -32,6 +38,9 @@ func main() {
 func run(ctx context.Context, args []string) error {
 	if len(args) == 2 && args[0] == "keep" {
 		return keep(ctx, args[1])
+	}
+	if len(args) == 2 && args[0] == "serve" {
+		return serve(ctx, args[1])
 	}
 	return errors.New("this program is started by vmmctl")
 }
@@ -44,14 +53,44 @@ func keep(ctx context.Context, dir string) error {
 	if !ok {
 		return errors.Join(errors.New("no socket was inherited"), err)
 	}
-	program, err := os.Executable()
-	if err != nil {
-		return err
-	}
-	// Sandboxes are woken with the installation that this program is part of.
-	home, err := sandbox.Open(sandbox.Config{Home: dir, Prefix: filepath.Join(program, "..", "..", ".."), Remote: keeper.RemoteConfig})
+	home, err := open(sandbox.Config{Home: dir})
 	if err != nil {
 		return err
 	}
 	return keeper.Run(ctx, keeper.Config{Home: home, Listener: listener, Host: network.System{}, Log: keeper.NewLog(os.Stderr)})
+}
+
+func serve(ctx context.Context, options string) error {
+	var opts serveconf.Options
+	if err := json.Unmarshal([]byte(options), &opts); err != nil {
+		return err
+	}
+	// The processes that the server starts have no use for the token.
+	token := os.Getenv(serveconf.TokenEnv)
+	if err := os.Unsetenv(serveconf.TokenEnv); err != nil {
+		return err
+	}
+	log := slog.New(slog.NewTextHandler(os.Stderr, nil))
+	home, err := open(sandbox.Config{Home: opts.Home, Kernel: opts.Kernel, Progress: func(step string) { log.Info(step) }})
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(home.Dir(), 0o700); err != nil {
+		return err
+	}
+	listener, err := server.Listen(cmp.Or(opts.Listen, filepath.Join(home.Dir(), serveconf.SocketFile)))
+	if err != nil {
+		return err
+	}
+	return server.Serve(ctx, listener, server.Config{Home: home, Policy: opts.Policy, Token: token, Log: log})
+}
+
+// open has sandboxes run with the installation that this program is part of.
+func open(config sandbox.Config) (*sandbox.Home, error) {
+	program, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	config.Prefix = filepath.Join(program, "..", "..", "..")
+	return sandbox.Open(config)
 }

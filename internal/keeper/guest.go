@@ -24,7 +24,8 @@ type guest struct {
 	keeper *keeper
 	name   string
 	users  int // under keeper.mu
-	waking atomic.Bool
+	// waking is set during a wake, and serving while frames flow.
+	waking, serving atomic.Bool
 
 	turn    sync.Mutex // for the fields below it
 	id      string
@@ -112,7 +113,7 @@ func (g *guest) open(info sandbox.Info) error {
 	k := g.keeper
 	g.network = network.New(network.Config{
 		Host: k.Host, Policy: policy, Log: k.Log.With("sandbox", g.name),
-		Wake: g.wake, Quiet: func() { k.review(g.name) },
+		Wake: g.wake, Quiet: g.quiet,
 	})
 	return nil
 }
@@ -142,9 +143,11 @@ func (g *guest) attach(s *sandbox.Sandbox, info sandbox.Info) error {
 		return errUnsettled
 	}
 	g.link = l
+	g.serving.Store(true)
 	go k.serveCalls(attachment, s, info)
 	go func(n *network.Network) {
 		n.Serve(l.Link)
+		g.serving.Store(false)
 		close(l.done)
 		k.review(g.name)
 	}(g.network)
@@ -175,6 +178,13 @@ func (g *guest) release() {
 	if g.network != nil {
 		g.network.Close()
 		g.network = nil
+	}
+}
+
+// quiet lets go of a sleeping guest whose last connection has ended.
+func (g *guest) quiet() {
+	if !g.serving.Load() {
+		g.keeper.review(g.name)
 	}
 }
 

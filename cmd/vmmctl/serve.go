@@ -1,0 +1,72 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/internal/prefix"
+	"github.com/torpor/torpor/internal/server/serveconf"
+	"github.com/torpor/torpor/internal/units"
+	"github.com/torpor/torpor/sandbox"
+)
+
+func (a *app) serveCommand() *cobra.Command {
+	opts := serveconf.Options{Policy: serveconf.Policy{Idle: time.Minute, GCEvery: 10 * time.Minute}}
+	var tokenFile string
+	cmd := a.command(&cobra.Command{
+		Use:   "serve",
+		Short: "Serve the HTTP API, and put idle sandboxes to sleep",
+		Example: `  vmmctl serve --idle 30s --budget 16G
+  TORPOR_TOKEN=secret vmmctl serve --listen 127.0.0.1:7070`,
+		RunE: a.withHome(func(_ context.Context, h *sandbox.Home, _ []string) error {
+			if opts.Keep < 0 {
+				return usagef("--keep cannot be negative")
+			}
+			opts.Home, opts.Kernel = h.Dir(), a.config.Kernel
+			return becomeServer(opts, tokenFile)
+		}),
+	})
+	flags := cmd.Flags()
+	flags.StringVar(&opts.Listen, "listen", "", "a socket's path, or HOST:PORT; a TCP `ADDR` needs a token (default HOME/"+serveconf.SocketFile+")")
+	flags.StringVar(&tokenFile, "token-file", "", "a `FILE` with the token that clients must send (default $"+serveconf.TokenEnv+")")
+	flags.Var((*units.Duration)(&opts.Idle), "idle", "suspend a sandbox that has done nothing for this long; 0 is never")
+	flags.Var((*units.Size)(&opts.Budget), "budget", "keep the running sandboxes' RAM within this, by suspending the least recently used")
+	flags.Var((*units.Duration)(&opts.SnapshotEvery), "snapshot-every", "snapshot each sandbox this often, if it has run")
+	flags.IntVar(&opts.Keep, "keep", 10, "keep the newest `N` periodic snapshots of each sandbox; 0 is all")
+	flags.Var((*units.Duration)(&opts.GCEvery), "gc-every", "delete data that nothing needs this often; 0 is never")
+	return cmd
+}
+
+// becomeServer replaces this process, so that vmmctl's other commands do not pay to load a server.
+func becomeServer(opts serveconf.Options, tokenFile string) error {
+	if tokenFile != "" {
+		text, err := os.ReadFile(tokenFile)
+		if err != nil {
+			return err
+		}
+		token := strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))
+		if len(strings.Fields(token)) != 1 {
+			return fmt.Errorf("%s must hold one token, with no spaces", tokenFile)
+		}
+		if err := os.Setenv(serveconf.TokenEnv, token); err != nil {
+			return err
+		}
+	}
+	installed, err := prefix.Find("")
+	if err != nil {
+		return err
+	}
+	options, err := json.Marshal(opts)
+	if err != nil {
+		return err
+	}
+	err = syscall.Exec(installed.Keeper(), []string{installed.Keeper(), "serve", string(options)}, os.Environ())
+	return fmt.Errorf("start %s: %w", installed.Keeper(), err)
+}

@@ -1,0 +1,53 @@
+package server
+
+import (
+	"cmp"
+	"io/fs"
+	"net/http"
+	"path"
+	"strconv"
+
+	"github.com/torpor/torpor/sandbox"
+)
+
+func (s *server) file(r *http.Request) (*sandbox.Sandbox, string, error) {
+	name := r.URL.Query().Get("path")
+	if !path.IsAbs(name) {
+		return nil, "", refusef(http.StatusBadRequest, "the query needs an absolute path, as in ?path=/etc/hosts")
+	}
+	box, err := s.Home.Get(r.PathValue("name"))
+	return box, name, err
+}
+
+func (s *server) readFile(w http.ResponseWriter, r *http.Request) error {
+	box, name, err := s.file(r)
+	if err != nil {
+		return err
+	}
+	w.Header().Set("Content-Type", "application/octet-stream")
+	begun, out := false, patient(w)
+	err = s.scheduler.use(r.Context(), box, func() error {
+		return box.ReadFile(r.Context(), name, writerFunc(func(p []byte) (int, error) {
+			begun = true
+			return out.Write(p)
+		}))
+	})
+	if err != nil && begun {
+		panic(http.ErrAbortHandler) // It is too late for a status, and half a file must not look whole.
+	}
+	return err
+}
+
+func (s *server) writeFile(w http.ResponseWriter, r *http.Request) error {
+	box, name, err := s.file(r)
+	if err != nil {
+		return err
+	}
+	mode, err := strconv.ParseUint(cmp.Or(r.URL.Query().Get("mode"), "644"), 8, 9)
+	if err != nil {
+		return refusef(http.StatusBadRequest, "mode must be octal, from 000 to 777")
+	}
+	return noContent(w, s.scheduler.use(r.Context(), box, func() error {
+		return box.WriteFile(r.Context(), name, requestBody(w, r), fs.FileMode(mode))
+	}))
+}

@@ -1,0 +1,74 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrNeedToken reports a TCP address with no token.
+var ErrNeedToken = errors.New("serving on TCP needs a token: set TORPOR_TOKEN, or give --token-file")
+
+// Listen listens on HOST:PORT, or on a Unix socket, given as a path or as unix:PATH,
+// that only this user may use.
+func Listen(addr string) (net.Listener, error) {
+	if path, ok := strings.CutPrefix(addr, "unix:"); ok {
+		return listenUnix(strings.TrimPrefix(path, "//"))
+	}
+	if scheme, rest, ok := strings.Cut(addr, "://"); ok && (scheme == "tcp" || scheme == "http") {
+		addr = strings.TrimSuffix(rest, "/")
+	} else if strings.Trim(addr, "0123456789") == "" {
+		addr = "127.0.0.1:" + addr
+	} else if strings.Contains(addr, "/") || !strings.Contains(addr, ":") {
+		return listenUnix(addr)
+	}
+	return net.Listen("tcp", addr)
+}
+
+// unixListener reaches its socket through its folder's descriptor, since a
+// socket's path may have only 107 bytes and a home's may have more.
+type unixListener struct {
+	net.Listener
+	dir  *os.File
+	path string
+}
+
+func listenUnix(path string) (net.Listener, error) {
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return nil, err
+	}
+	short := fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), filepath.Base(path))
+	if info, err := os.Lstat(short); err == nil && info.Mode().Type() == fs.ModeSocket {
+		if conn, err := net.Dial("unix", short); err == nil {
+			conn.Close()
+		} else if errors.Is(err, unix.ECONNREFUSED) {
+			_ = os.Remove(short) // A killed server left it. If it stays, Listen says so.
+		}
+	}
+	config := net.ListenConfig{Control: ownerOnly}
+	l, err := config.Listen(context.Background(), "unix", short)
+	if err != nil {
+		dir.Close()
+		return nil, fmt.Errorf("listen on %s: %w", path, errors.Unwrap(err))
+	}
+	return &unixListener{l, dir, path}, nil
+}
+
+// ownerOnly sets the mode that bind will give the socket's file, so that it is never open to others.
+func ownerOnly(_, _ string, socket syscall.RawConn) (err error) {
+	closed := socket.Control(func(fd uintptr) { err = unix.Fchmod(int(fd), 0o600) })
+	return errors.Join(closed, err)
+}
+
+func (l *unixListener) Addr() net.Addr { return &net.UnixAddr{Net: "unix", Name: l.path} }
+
+func (l *unixListener) Close() error { return errors.Join(l.Listener.Close(), l.dir.Close()) }

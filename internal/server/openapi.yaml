@@ -1,0 +1,346 @@
+openapi: 3.0.3
+info:
+  title: Torpor
+  version: "1"
+  description: >-
+    The API of `vmmctl serve`. A JSON request has at most 1 MiB, and no unknown field.
+    Responses may gain fields. Using a suspended sandbox wakes it.
+security: [{token: []}, {}]
+paths:
+  /v1/sandboxes:
+    get:
+      operationId: listSandboxes
+      responses:
+        "200": {$ref: "#/components/responses/Sandboxes"}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: createSandbox
+      summary: Start a sandbox from a template or a snapshot, and answer once its guest has.
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                name: {type: string, description: Made up if it is absent.}
+                template: {type: string, description: 'With no snapshot, it defaults to "base".'}
+                snapshot: {type: string, description: "An id, a unique prefix of one, or a tag."}
+                egress:
+                  type: array
+                  items: {type: string}
+                  description: Defaults to the snapshot's, or else to public. An empty list allows nothing.
+                  example: ["*.example.com:443", "host:5432"]
+                ports: {type: array, items: {type: string}, example: ["8080:80"]}
+      responses:
+        "201": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    get:
+      operationId: getSandbox
+      summary: Describe a sandbox without waking it.
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+    delete:
+      operationId: removeSandbox
+      summary: Destroy a sandbox, running or not. Its snapshots stay.
+      responses:
+        "204": {description: It is gone.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/suspend:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    post:
+      operationId: suspendSandbox
+      summary: Put a sandbox to sleep, even a busy one. Open streams carry on after its next wake.
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/resume:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    post:
+      operationId: resumeSandbox
+      summary: Wake a sandbox. A crashed one boots from its disk, and its epoch rises.
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/snapshots:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    post:
+      operationId: snapshotSandbox
+      summary: Save one instant of a sandbox, which stays running or asleep.
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                tag: {type: string}
+      responses:
+        "201":
+          description: The snapshot is durable.
+          content:
+            application/json:
+              schema:
+                allOf:
+                  - $ref: "#/components/schemas/Snapshot"
+                  - type: object
+                    required: [pause_ms, total_ms]
+                    properties:
+                      pause_ms: {type: number}
+                      total_ms: {type: number}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/fork:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    post:
+      operationId: forkSandbox
+      summary: Make running copies of one instant. If one cannot be made, none is left.
+      requestBody:
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                names: {type: array, items: {type: string}, description: Those that are lacking are made up.}
+                count: {type: integer, minimum: 1, maximum: 256, description: "Defaults to the number of names, or to 1."}
+      responses:
+        "201": {$ref: "#/components/responses/Sandboxes"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/rollback:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    post:
+      operationId: rollbackSandbox
+      summary: Return a sandbox to a snapshot.
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [snapshot]
+              properties:
+                snapshot: {type: string}
+      responses:
+        "200": {$ref: "#/components/responses/Sandbox"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/exec:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    post:
+      operationId: exec
+      summary: Run a command and follow it. Hanging up kills it.
+      requestBody: {$ref: "#/components/requestBodies/Command"}
+      responses:
+        "200": {$ref: "#/components/responses/Events"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/processes:
+    parameters: [{$ref: "#/components/parameters/Name"}]
+    get:
+      operationId: listProcesses
+      responses:
+        "200":
+          description: The commands that are running, and the finished ones that are still kept.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Process"}}
+        default: {$ref: "#/components/responses/Error"}
+    post:
+      operationId: startProcess
+      summary: Start a command in the background. It cannot have stdin.
+      requestBody: {$ref: "#/components/requestBodies/Command"}
+      responses:
+        "201":
+          description: It has started.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [id]
+                properties:
+                  id: {type: string}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/processes/{id}:
+    parameters: [{$ref: "#/components/parameters/Name"}, {$ref: "#/components/parameters/Process"}]
+    delete:
+      operationId: signalProcess
+      parameters:
+        - {name: signal, in: query, schema: {type: integer, minimum: 0, maximum: 64, default: 9}}
+      responses:
+        "204": {description: The signal was sent to the command's process group.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/processes/{id}/output:
+    parameters: [{$ref: "#/components/parameters/Name"}, {$ref: "#/components/parameters/Process"}]
+    get:
+      operationId: attach
+      summary: Replay a command's output, and follow it to its end. Hanging up leaves it running.
+      parameters:
+        - name: offset
+          in: query
+          description: The sum of the stdout, stderr and lost bytes that the client has had.
+          schema: {type: integer, format: int64, minimum: 0, default: 0}
+      responses:
+        "200": {$ref: "#/components/responses/Events"}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/sandboxes/{name}/files:
+    parameters:
+      - $ref: "#/components/parameters/Name"
+      - {name: path, in: query, required: true, description: An absolute path in the guest., schema: {type: string}}
+    get:
+      operationId: readFile
+      responses:
+        "200":
+          description: The file. A failure part-way breaks the connection.
+          content:
+            application/octet-stream:
+              schema: {type: string, format: binary}
+        default: {$ref: "#/components/responses/Error"}
+    put:
+      operationId: writeFile
+      summary: Create or replace a file, whole or not at all, and make any folder that it needs.
+      parameters:
+        - {name: mode, in: query, description: In octal., schema: {type: string, default: "644"}}
+      requestBody:
+        content:
+          application/octet-stream:
+            schema: {type: string, format: binary}
+      responses:
+        "204": {description: It is written.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/snapshots:
+    get:
+      operationId: listSnapshots
+      responses:
+        "200":
+          description: Oldest first.
+          content:
+            application/json:
+              schema: {type: array, items: {$ref: "#/components/schemas/Snapshot"}}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/snapshots/{ref}:
+    delete:
+      operationId: removeSnapshot
+      parameters:
+        - {name: ref, in: path, required: true, description: "An id, a unique prefix of one, or a tag.", schema: {type: string}}
+      responses:
+        "204": {description: It is no longer listed. Sandboxes that stand on it are unharmed.}
+        default: {$ref: "#/components/responses/Error"}
+  /v1/openapi.yaml:
+    get:
+      operationId: describe
+      responses:
+        "200": {description: This file.}
+        default: {$ref: "#/components/responses/Error"}
+  /metrics:
+    get:
+      operationId: metrics
+      responses:
+        "200": {description: Metrics in Prometheus's text format.}
+        default: {$ref: "#/components/responses/Error"}
+components:
+  securitySchemes:
+    token: {type: http, scheme: bearer, description: "Required if the server has one, as it must on TCP."}
+  parameters:
+    Name: {name: name, in: path, required: true, schema: {type: string}}
+    Process: {name: id, in: path, required: true, schema: {type: string}}
+  requestBodies:
+    Command:
+      required: true
+      content:
+        application/json:
+          schema:
+            type: object
+            additionalProperties: false
+            required: [args]
+            properties:
+              args: {type: array, minItems: 1, items: {type: string}, description: No shell reads them.}
+              env: {type: object, additionalProperties: {type: string}}
+              cwd: {type: string}
+              user: {type: string}
+              timeout_ms: {type: integer, format: int64, minimum: 0, description: Of the guest's time awake.}
+              stdin: {type: string, format: byte}
+  responses:
+    Sandbox:
+      description: The sandbox as it is now.
+      content:
+        application/json:
+          schema: {$ref: "#/components/schemas/Sandbox"}
+    Sandboxes:
+      description: The sandboxes as they are now.
+      content:
+        application/json:
+          schema: {type: array, items: {$ref: "#/components/schemas/Sandbox"}}
+    Events:
+      description: One event on each line. The last has exit_code or error; a stream that ends otherwise was cut.
+      content:
+        application/x-ndjson:
+          schema: {$ref: "#/components/schemas/Event"}
+    Error:
+      description: >-
+        400 malformed; 401 no or wrong token; 404 no such thing; 409 name or port in use, or sandbox crashed;
+        413 too large; 422 refused by the guest, or larger than the budget; 503 no room in the budget for a minute.
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [error]
+            properties:
+              error: {type: string}
+  schemas:
+    Sandbox:
+      type: object
+      required: [name, state, pid, id, epoch, cpus, memory]
+      properties:
+        name: {type: string}
+        state: {type: string, enum: [running, suspended, crashed]}
+        pid: {type: integer, description: "The VM's process, or 0."}
+        id: {type: string}
+        lineage: {type: string}
+        epoch: {type: integer, description: Rises at each rollback or reboot.}
+        template: {type: string}
+        created: {type: string, format: date-time}
+        cpus: {type: integer}
+        memory: {type: integer, format: int64}
+        snapshot: {type: string}
+        egress: {type: array, items: {type: string}}
+        ports: {type: array, items: {type: string}}
+        error: {type: string, description: Why it crashed.}
+        console: {type: array, items: {type: string}, description: Its last lines before that.}
+    Snapshot:
+      type: object
+      required: [id, created, stored_bytes]
+      properties:
+        id: {type: string}
+        parent: {type: string}
+        sandbox: {type: string}
+        tags: {type: array, items: {type: string}}
+        created: {type: string, format: date-time}
+        stored_bytes: {type: integer, format: int64}
+    Process:
+      type: object
+      required: [id, pid, args, running, exit]
+      properties:
+        id: {type: string}
+        pid: {type: integer}
+        args: {type: array, items: {type: string}}
+        started: {type: string, format: date-time}
+        running: {type: boolean}
+        exit:
+          type: object
+          properties:
+            code: {type: integer, description: Meaningful once it is not running.}
+            signal: {type: integer}
+            timed_out: {type: boolean}
+            offset: {type: integer, format: int64}
+    Event:
+      type: object
+      additionalProperties: true
+      properties:
+        stdout: {type: string, format: byte}
+        stderr: {type: string, format: byte}
+        lost: {type: integer, format: int64, description: Bytes of output that the guest no longer holds.}
+        exit_code: {type: integer, description: "As a shell reports it: 126 not executable, 127 not found, 128 + a signal."}
+        timed_out: {type: boolean}
+        error: {type: string}

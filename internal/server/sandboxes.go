@@ -1,0 +1,265 @@
+package server
+
+import (
+	"cmp"
+	"errors"
+	"net/http"
+	"time"
+
+	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/sandbox"
+	"github.com/torpor/torpor/snapshot"
+)
+
+const maxForks = 256
+
+// named returns the sandbox in a request's path, once the request's body has been read into body.
+// In that order, a slow client holds nothing.
+func (s *server) named(w http.ResponseWriter, r *http.Request, body any) (*sandbox.Sandbox, error) {
+	if err := decode(w, r, cmp.Or[any](body, &struct{}{})); err != nil {
+		return nil, err
+	}
+	return s.Home.Get(r.PathValue("name"))
+}
+
+func replyInfo(w http.ResponseWriter, status int, box *sandbox.Sandbox) error {
+	info, err := box.Info()
+	if err != nil {
+		return err
+	}
+	return reply(w, status, info)
+}
+
+func (s *server) list(w http.ResponseWriter, r *http.Request) error {
+	list, err := s.Home.List(r.Context())
+	if err != nil {
+		s.Log.Error("cannot read every sandbox", "error", err)
+	}
+	return reply(w, http.StatusOK, list)
+}
+
+func (s *server) inspect(w http.ResponseWriter, r *http.Request) error {
+	box, err := s.named(w, r, nil)
+	if err != nil {
+		return err
+	}
+	return replyInfo(w, http.StatusOK, box)
+}
+
+// createRequest has no volumes: a token gives the use of sandboxes, and not of the host's files.
+type createRequest struct {
+	Name     string   `json:"name"`
+	Template string   `json:"template"`
+	Snapshot string   `json:"snapshot"`
+	Egress   []string `json:"egress"`
+	Ports    []string `json:"ports"`
+}
+
+func (s *server) create(w http.ResponseWriter, r *http.Request) error {
+	var request createRequest
+	if err := decode(w, r, &request); err != nil {
+		return err
+	}
+	if request.Template != "" && request.Snapshot != "" {
+		return refusef(http.StatusBadRequest, "give a template or a snapshot, not both")
+	}
+	if request.Egress != nil && len(request.Egress) == 0 {
+		request.Egress = []string{"none"} // An empty allow-list allows nothing.
+	}
+	ram, err := s.ramOf(request)
+	if err != nil {
+		return err
+	}
+	ctx := r.Context()
+	opts := sandbox.Options{Name: request.Name, Template: request.Template, Egress: request.Egress, Ports: request.Ports}
+	made, err := s.scheduler.admit(ctx, ram, func() ([]*sandbox.Sandbox, error) {
+		var box *sandbox.Sandbox
+		if request.Snapshot != "" {
+			box, err = s.Home.Restore(ctx, request.Snapshot, opts)
+		} else {
+			box, err = s.Home.Create(ctx, opts)
+		}
+		return []*sandbox.Sandbox{box}, err
+	})
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusCreated, made[0])
+}
+
+// ramOf returns the RAM of the sandbox that a request would make.
+func (s *server) ramOf(request createRequest) (int64, error) {
+	if request.Snapshot != "" {
+		return s.snapshotRAM(request.Snapshot)
+	}
+	name := cmp.Or(request.Template, "base")
+	if err := fsutil.CheckName("template", name); err != nil {
+		return 0, refusal{err, http.StatusBadRequest}
+	}
+	templates, _ := s.Home.Templates() // Create reports what is wrong with the one that it needs.
+	for _, t := range templates {
+		if t.Name == name {
+			return t.Memory, nil
+		}
+	}
+	return 0, nil
+}
+
+func (s *server) resolve(ref string) (snapshot.ID, error) {
+	id, err := s.Home.Store().Resolve(ref)
+	if err != nil && !errors.Is(err, snapshot.ErrNotFound) && !errors.Is(err, snapshot.ErrDamaged) {
+		err = refusal{err, http.StatusBadRequest}
+	}
+	return id, err
+}
+
+func (s *server) snapshotRAM(ref string) (int64, error) {
+	id, err := s.resolve(ref)
+	if err != nil {
+		return 0, err
+	}
+	image, err := s.Home.Store().Load(id)
+	if err != nil {
+		return 0, err
+	}
+	defer image.Close()
+	header, _, err := vmproto.SplitState(image.State)
+	return header.Spec.Memory, err
+}
+
+func (s *server) remove(w http.ResponseWriter, r *http.Request) error {
+	box, err := s.named(w, r, nil)
+	if err != nil {
+		return err
+	}
+	return noContent(w, s.scheduler.change(r.Context(), box, func(sandbox.Info) error { return box.Remove(r.Context(), true) }))
+}
+
+func (s *server) suspend(w http.ResponseWriter, r *http.Request) error {
+	box, err := s.named(w, r, nil)
+	if err != nil {
+		return err
+	}
+	if err := s.scheduler.change(r.Context(), box, func(info sandbox.Info) error {
+		taken, err := box.Suspend(r.Context())
+		if err == nil && info.State == sandbox.Running {
+			s.metrics.suspended("request", taken)
+		}
+		return err
+	}); err != nil {
+		return err
+	}
+	return replyInfo(w, http.StatusOK, box)
+}
+
+func (s *server) resume(w http.ResponseWriter, r *http.Request) error {
+	box, err := s.named(w, r, nil)
+	if err != nil {
+		return err
+	}
+	if err := s.scheduler.change(r.Context(), box, func(info sandbox.Info) error {
+		return s.scheduler.wake(r.Context(), box, info)
+	}); err != nil {
+		return err
+	}
+	return replyInfo(w, http.StatusOK, box)
+}
+
+func (s *server) rollback(w http.ResponseWriter, r *http.Request) error {
+	var request struct {
+		Snapshot string `json:"snapshot"`
+	}
+	box, err := s.named(w, r, &request)
+	if err != nil {
+		return err
+	}
+	if request.Snapshot == "" {
+		return refusef(http.StatusBadRequest, "name the snapshot to roll back to")
+	}
+	ram, err := s.snapshotRAM(request.Snapshot)
+	if err != nil {
+		return err
+	}
+	if err := s.scheduler.change(r.Context(), box, func(info sandbox.Info) error {
+		return s.scheduler.grow(r.Context(), box, ram-resident(info), func() error {
+			_, err := box.Rollback(r.Context(), request.Snapshot, sandbox.WakeOptions{})
+			return err
+		})
+	}); err != nil {
+		return err
+	}
+	return replyInfo(w, http.StatusOK, box)
+}
+
+func (s *server) fork(w http.ResponseWriter, r *http.Request) error {
+	var request struct {
+		Names []string `json:"names"`
+		Count *int     `json:"count"`
+	}
+	box, err := s.named(w, r, &request)
+	if err != nil {
+		return err
+	}
+	count := max(1, len(request.Names))
+	if request.Count != nil {
+		count = *request.Count
+	}
+	if count < max(1, len(request.Names)) || count > maxForks {
+		return refusef(http.StatusBadRequest, "count must be from 1 to %d, and no less than the number of names", maxForks)
+	}
+	names := append(request.Names, make([]string, count-len(request.Names))...)
+	info, err := box.Info()
+	if err != nil {
+		return err
+	}
+	// The source is not held: it can be forked asleep, so it may itself make the room.
+	made, err := s.scheduler.admit(r.Context(), info.Memory*int64(count), func() ([]*sandbox.Sandbox, error) {
+		return box.Fork(r.Context(), names...)
+	})
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusCreated, made)
+}
+
+func (s *server) snapshot(w http.ResponseWriter, r *http.Request) error {
+	var request struct {
+		Tag string `json:"tag"`
+	}
+	box, err := s.named(w, r, &request)
+	if err != nil {
+		return err
+	}
+	var taken sandbox.Snapshot
+	if err := s.scheduler.change(r.Context(), box, func(sandbox.Info) (err error) {
+		taken, err = box.Snapshot(r.Context(), request.Tag)
+		return err
+	}); err != nil {
+		return err
+	}
+	s.metrics.saved("request", taken)
+	return reply(w, http.StatusCreated, struct {
+		snapshot.Info
+		PauseMS float64 `json:"pause_ms"`
+		TotalMS float64 `json:"total_ms"`
+	}{taken.Info, milliseconds(taken.Pause), milliseconds(taken.Total)})
+}
+
+func milliseconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
+
+func (s *server) snapshots(w http.ResponseWriter, _ *http.Request) error {
+	list, err := s.Home.Store().List()
+	if err != nil {
+		s.Log.Error("cannot read every snapshot", "error", err)
+	}
+	return reply(w, http.StatusOK, append([]snapshot.Info{}, list...))
+}
+
+func (s *server) removeSnapshot(w http.ResponseWriter, r *http.Request) error {
+	id, err := s.resolve(r.PathValue("ref"))
+	if err != nil {
+		return err
+	}
+	return noContent(w, s.Home.Store().Remove(id))
+}

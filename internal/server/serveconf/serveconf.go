@@ -1,0 +1,30 @@
+// Package serveconf is what `vmmctl serve` hands to the program that serves.
+// It is apart from package server so that vmmctl links none of that.
+package serveconf
+
+import "time"
+
+// SocketFile is where in a home the server listens by default.
+const SocketFile = "serve.sock"
+
+// TokenEnv names the variable that holds the token, which is never on a command line.
+const TokenEnv = "TORPOR_TOKEN"
+
+// Options travel as JSON, in one argument.
+type Options struct {
+	Home, Kernel, Listen string
+	Policy
+}
+
+// Policy says when sandboxes sleep and are saved. A zero field turns its feature off.
+type Policy struct {
+	// Idle is how long a sandbox may do nothing before it is suspended.
+	Idle time.Duration
+	// Budget bounds the sum of the running sandboxes' RAM sizes, in bytes.
+	Budget int64
+	// SnapshotEvery is the time between snapshots of a sandbox that has run, and Keep how many of them stay.
+	SnapshotEvery time.Duration
+	Keep          int
+	// GCEvery is the time between collections of what suspends and retention leave behind.
+	GCEvery time.Duration
+}

@@ -1,0 +1,141 @@
+// Package server is `vmmctl serve`: an HTTP API over package sandbox, and a policy of when sandboxes sleep.
+//
+// It keeps nothing of its own. Sandboxes are the home's, so it can be restarted at any time,
+// and other programs can use the home beside it.
+package server
+
+import (
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	_ "embed"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/torpor/torpor/internal/server/serveconf"
+	"github.com/torpor/torpor/sandbox"
+)
+
+//go:embed openapi.yaml
+var openAPI []byte
+
+const (
+	maxHeader = 64 << 10
+	// stallTimeout is how long a client may send or take nothing in the middle of a request.
+	stallTimeout = 30 * time.Second
+	// drainTimeout is how long requests may go on once the server is told to stop.
+	drainTimeout = 5 * time.Second
+)
+
+// Config describes a server.
+type Config struct {
+	Home   *sandbox.Home
+	Policy serveconf.Policy
+	// Token, if set, must come with every request. A listener that is not a Unix socket requires one.
+	Token string
+	Log   *slog.Logger
+}
+
+type server struct {
+	Config
+	scheduler *scheduler
+	metrics   *metrics
+}
+
+// Serve answers requests on l until ctx ends. It leaves every sandbox as it is.
+func Serve(ctx context.Context, l net.Listener, config Config) error {
+	defer l.Close()
+	if l.Addr().Network() != "unix" && config.Token == "" {
+		return ErrNeedToken
+	}
+	s := &server{Config: config, metrics: newMetrics(config)}
+	s.scheduler = newScheduler(config, s.metrics)
+	ctx, cancel := context.WithCancel(ctx)
+	var background sync.WaitGroup
+	defer background.Wait()
+	defer cancel()
+	background.Go(func() { s.scheduler.run(ctx) })
+
+	httpServer := &http.Server{
+		Handler: s.handler(), MaxHeaderBytes: maxHeader, ReadHeaderTimeout: stallTimeout, IdleTimeout: 2 * time.Minute,
+		ErrorLog: slog.NewLogLogger(config.Log.Handler(), slog.LevelError),
+	}
+	background.Go(func() {
+		<-ctx.Done()
+		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
+		defer cancel()
+		if httpServer.Shutdown(drain) != nil {
+			httpServer.Close()
+		}
+	})
+	config.Log.Info("listening", "address", l.Addr().String())
+	if err := httpServer.Serve(l); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}
+
+// A handler returns an error only while it can still choose the status.
+type handler func(http.ResponseWriter, *http.Request) error
+
+func (s *server) routes() map[string]handler {
+	return map[string]handler{
+		"GET /v1/sandboxes":                              s.list,
+		"POST /v1/sandboxes":                             s.create,
+		"GET /v1/sandboxes/{name}":                       s.inspect,
+		"DELETE /v1/sandboxes/{name}":                    s.remove,
+		"POST /v1/sandboxes/{name}/suspend":              s.suspend,
+		"POST /v1/sandboxes/{name}/resume":               s.resume,
+		"POST /v1/sandboxes/{name}/snapshots":            s.snapshot,
+		"POST /v1/sandboxes/{name}/fork":                 s.fork,
+		"POST /v1/sandboxes/{name}/rollback":             s.rollback,
+		"POST /v1/sandboxes/{name}/exec":                 s.exec,
+		"GET /v1/sandboxes/{name}/processes":             s.processes,
+		"POST /v1/sandboxes/{name}/processes":            s.start,
+		"GET /v1/sandboxes/{name}/processes/{id}/output": s.attach,
+		"DELETE /v1/sandboxes/{name}/processes/{id}":     s.kill,
+		"GET /v1/sandboxes/{name}/files":                 s.readFile,
+		"PUT /v1/sandboxes/{name}/files":                 s.writeFile,
+		"GET /v1/snapshots":                              s.snapshots,
+		"DELETE /v1/snapshots/{ref}":                     s.removeSnapshot,
+		"GET /v1/openapi.yaml":                           describe,
+		"GET /metrics":                                   s.metrics.serve,
+	}
+}
+
+func (s *server) handler() http.Handler {
+	mux := http.NewServeMux()
+	for pattern, handle := range s.routes() {
+		mux.Handle(pattern, s.metrics.count(pattern, func(w http.ResponseWriter, r *http.Request) {
+			if err := handle(w, r); err != nil {
+				s.fail(w, r, err)
+			}
+		}))
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !s.authorized(r) {
+			w.Header().Set("WWW-Authenticate", "Bearer")
+			s.fail(w, r, refusef(http.StatusUnauthorized, "the token is missing or wrong: send it as Authorization: Bearer TOKEN"))
+			return
+		}
+		mux.ServeHTTP(w, r)
+	})
+}
+
+func (s *server) authorized(r *http.Request) bool {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	// Digests have one length, so the comparison does not give away the token's.
+	got, want := sha256.Sum256([]byte(strings.TrimSpace(token))), sha256.Sum256([]byte(s.Token))
+	return s.Token == "" || strings.EqualFold(scheme, "Bearer") && subtle.ConstantTimeCompare(got[:], want[:]) == 1
+}
+
+func describe(w http.ResponseWriter, _ *http.Request) error {
+	w.Header().Set("Content-Type", "application/yaml")
+	_, _ = patient(w).Write(openAPI) // The client may have hung up.
+	return nil
+}
