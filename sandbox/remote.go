@@ -156,7 +156,7 @@ func (s *Sandbox) leaseOn(ctx context.Context, to *remote.Remote, r *record) (*r
 	} else if r.Remote != "" {
 		return nil, invalid{fmt.Errorf("%s is leased from %s, and can be suspended only to there", s.name, r.Remote)}
 	}
-	lease, _, err := to.Acquire(ctx, remote.Claim{Name: s.name, Holder: holderName(), New: true})
+	lease, _, err := to.Acquire(ctx, remote.Claim{Name: s.name, Holder: holderName(), New: true, Attempt: r.ID})
 	if err != nil {
 		return nil, err
 	}

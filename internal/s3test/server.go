@@ -109,9 +109,11 @@ func (s *Server) awaitBucket(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	// A small object stays in the filer, and would not show that volumes can be written.
+	probe := strings.Repeat("x", 1<<20)
 	for {
 		made := client.MakeBucket(ctx, Bucket, minio.MakeBucketOptions{})
-		_, err := client.PutObject(ctx, Bucket, "ready", strings.NewReader("ready"), 5, minio.PutObjectOptions{})
+		_, err := client.PutObject(ctx, Bucket, "ready", strings.NewReader(probe), int64(len(probe)), minio.PutObjectOptions{})
 		if err == nil {
 			return nil
 		}

@@ -27,8 +27,9 @@ var (
 // change. Each change is a conditional write over the version that was read.
 type leaseState struct {
 	// Token grows with each grant, and the object is never deleted.
-	Token  uint64 `json:"token"`
-	Holder string `json:"holder,omitempty"` // empty when it is free
+	Token   uint64 `json:"token"`
+	Holder  string `json:"holder,omitempty"` // empty when it is free
+	Attempt string `json:"attempt,omitempty"`
 	// Expires is zero for a lease that is parked.
 	Expires time.Time `json:"expires,omitzero"`
 

@@ -67,6 +67,9 @@ type Claim struct {
 	// New claims a name under which nothing is published. Without it,
 	// something must be.
 	New bool
+	// Attempt, if set, lets a New claim replace an unfinished one that had the
+	// same value, so that a caller who was cut off need not wait for itself.
+	Attempt string
 	// Force takes the lease from its holder, whose VM may then run on until
 	// its next renewal. What the holder has not published is lost.
 	Force bool
@@ -103,6 +106,7 @@ func (r *Remote) acquire(ctx context.Context, key string, c Claim) (leaseState, 
 	switch {
 	case version == bucket.Any:
 		return s, fmt.Errorf("%w: it gives objects no ETag", ErrNoConditionalWrites)
+	case c.New && s.Head == "" && c.Attempt != "" && s.Attempt == c.Attempt:
 	case s.held() && !c.Force && s.Expires.IsZero():
 		return s, fmt.Errorf("%w: it is asleep on %s", ErrHeld, s.Holder)
 	case s.held() && !c.Force:
@@ -112,6 +116,7 @@ func (r *Remote) acquire(ctx context.Context, key string, c Claim) (leaseState, 
 	case !c.New && s.Head == "":
 		return s, ErrNotFound
 	}
+	s.Attempt = c.Attempt
 	s.Token, s.Holder, s.Expires = s.Token+1, cmp.Or(c.Holder, "a host"), time.Now().Add(r.config.LeaseTTL)
 	if err = r.write(ctx, key, s, version); errors.Is(err, bucket.ErrConflict) {
 		err = fmt.Errorf("%w: it came first", ErrHeld)
