@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/confine"
 	"github.com/torpor/torpor/internal/kernel"
 	"github.com/torpor/torpor/internal/prefix"
 	"github.com/torpor/torpor/internal/rootfs"
@@ -44,6 +45,7 @@ say what to do if not. It exits with 0 only if it can. It downloads nothing.`,
 				{"kvm", "failed", func() (string, error) { return "runs Linux guests", sandbox.CheckHost() }},
 				{"userfaultfd", "warning", checkPaging},
 				{"ebpf", "warning", func() (string, error) { return checkTracing(ctx) }},
+				{"confinement", "warning", checkConfinement},
 				{"installation", "failed", checkInstallation},
 				{"kernel", "failed", a.checkKernel},
 				{"mke2fs", "failed", rootfs.Mke2fs},
@@ -70,6 +72,18 @@ func checkPaging() (string, error) {
 		return "", fmt.Errorf("%w; wakes still work, but unpack a snapshot's own pages first", err)
 	}
 	return "pages can be loaded on demand", nil
+}
+
+func checkConfinement() (string, error) {
+	report := confine.Probe()
+	if len(report.Gaps) > 0 {
+		return "", errors.New(strings.Join(report.Gaps, "; "))
+	}
+	limits := "no cgroup limits (see " + confine.CgroupVariable + ")"
+	if dir := confine.DelegatedCgroups().Dir; dir != "" {
+		limits = "cgroup limits under " + dir
+	}
+	return fmt.Sprintf("seccomp, Landlock version %d, %s", report.Landlock, limits), nil
 }
 
 func checkInstallation() (string, error) {

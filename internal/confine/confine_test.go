@@ -90,7 +90,13 @@ var scenarios = map[string]func(*child){
 		c.want("look at it", err, unix.EPERM)
 	},
 	"volumes": func(c *child) {
+		shared, err := os.Open(c.path("other/disk.cow"))
+		c.want("open", err, nil)
 		c.confine(true)
+		_, err = os.OpenFile(fmt.Sprint("/proc/self/fd/", shared.Fd()), os.O_RDWR, 0)
+		c.want("widen a read-only descriptor", err, unix.EACCES)
+		_, err = volume.New([]volume.Root{{Dir: shared}})
+		c.want("start the volume server, on what is no folder", err, unix.ENOTDIR)
 		c.want("write in a volume", os.WriteFile(c.path("rw/new"), []byte("x"), 0o600), nil)
 		c.want("read a read-only volume", c.open("ro/file", os.O_RDONLY), nil)
 		c.want("write to it", c.open("ro/file", os.O_WRONLY), unix.EACCES)

@@ -96,12 +96,13 @@ func (s *server) start(config vmproto.Config, phase func(string)) (warnings []st
 	if s.machine, err = machine.Open(config, s.files, hooks); err != nil {
 		return nil, err
 	}
-	if _, err := confine.Apply(confine.Policy{Volumes: machine.Roots(config, s.files)}); err != nil {
+	confined, err := confine.Apply(confine.Policy{Volumes: machine.Roots(config, s.files)})
+	if err != nil {
 		return nil, err
 	}
 	phase("confine")
 	hello, err := s.machine.Wake(context.Background())
-	return hello.Warnings, err
+	return append(confined.Gaps, hello.Warnings...), err
 }
 
 // serve returns nil once the sandbox is suspended, or else why the guest ended.
