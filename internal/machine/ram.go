@@ -64,6 +64,14 @@ func extents(stored []frames.Extent) []memmap.Extent {
 // WakeFaults returns the pages that were loaded on demand until the guest answered.
 func (m *Machine) WakeFaults() []uint32 { return m.wakeFaults }
 
+// Faulted returns the pages that have been loaded on demand so far, in order.
+func (m *Machine) Faulted() []uint32 {
+	if m.pager == nil {
+		return nil
+	}
+	return m.pager.Faulted()
+}
+
 // workingSet guesses that the next wake will touch what this one did. A prefetched page never
 // faults, so nothing tells whether it is still used: when the set grows too large it starts afresh.
 func (m *Machine) workingSet() []uint32 {

@@ -1,0 +1,60 @@
+//go:build kvm
+
+package suite
+
+import (
+	"math"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/torpor/torpor/internal/prefix"
+	"github.com/torpor/torpor/internal/probe"
+)
+
+// TestProbeBenchmarks runs them at a tiny size, and judges no time.
+func TestProbeBenchmarks(t *testing.T) {
+	installed, err := prefix.Find("")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, b := range All() {
+		if b.Linux {
+			continue
+		}
+		t.Run(b.Name, func(t *testing.T) {
+			work := t.TempDir()
+			row, err := b.Run(t.Context(), Config{Prefix: installed, Work: work, Tiny: true})
+			if err != nil {
+				t.Fatal(err)
+			}
+			if len(row.Checks) == 0 && !strings.Contains(strings.Join(row.Notes, ""), "left out") {
+				t.Error("it judged nothing, and does not say why")
+			}
+			for _, c := range row.Checks {
+				if !(c.Value > 0) || math.IsInf(c.Value, 0) {
+					t.Errorf("%s is %v", c.Name, c.Value)
+				}
+			}
+			for _, s := range row.Series {
+				sum := 0.0
+				for _, p := range s.Phases {
+					sum += p.Value
+				}
+				if len(s.Phases) > 0 && math.Abs(sum-s.P50) > 1e-6 {
+					t.Errorf("the phases of %s add up to %v, and not to %v", s.Name, sum, s.P50)
+				}
+			}
+			if left, err := os.ReadDir(work); len(left) > 0 || err != nil {
+				t.Errorf("it left %v behind (%v)", left, err)
+			}
+		})
+	}
+}
+
+func TestTheDebianRecordIsAWorkingSet(t *testing.T) {
+	words := recordedWords(debianPages)
+	if _, err := probe.Parse(append([]string{"working-set"}, words...), debianRAM); err != nil || len(words) < 500 {
+		t.Errorf("it has %d pages: %v", len(words), err)
+	}
+}

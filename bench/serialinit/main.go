@@ -1,0 +1,36 @@
+// Serialinit is the first process of the Linux guests of QEMU and Firecracker. For each line on
+// the console it runs the same trivial command that Torpor's guests are given, and says so.
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/bench/internal/console"
+)
+
+func main() {
+	// Every byte on a serial port is an exit, so send none that is not needed.
+	settings, err := unix.IoctlGetTermios(0, unix.TCGETS)
+	if err == nil {
+		settings.Lflag &^= unix.ECHO
+		err = unix.IoctlSetTermios(0, unix.TCSETS, settings)
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(console.Up)
+	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
+		cmd := exec.Command("/userland/usr/bin/true")
+		cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+		if err := cmd.Run(); err != nil {
+			log.Fatal(err)
+		}
+		fmt.Println(console.Done)
+	}
+}

@@ -1,0 +1,36 @@
+# docs/performance.md describes the benchmarks.
+
+# Names of benchmarks, or all, probe or linux.
+BENCH ?= all
+# The path of Firecracker's program. Without it, Firecracker is left out.
+FIRECRACKER ?=
+BENCHFLAGS ?=
+RESULTS ?= $(BUILD)/bench/results
+
+bench_program = $(BUILD)/bench/bench
+bench_run = $(bench_program) -results '$(RESULTS)' -firecracker '$(FIRECRACKER)' $(BENCHFLAGS)
+
+.PHONY: bench bench-docs bench-record
+
+$(bench_program): FORCE
+	go build -o $@ ./bench
+$(BUILD)/bench/serialinit: FORCE
+	go build -ldflags='-s -w' -o $@ ./bench/serialinit
+
+bench: host $(bench_program) $(BUILD)/bench/serialinit ## Measure against the targets and the peers; BENCH=... chooses, FIRECRACKER=PATH adds it
+	@set -e; names=$$($(bench_program) list $(BENCH)); status=0; \
+	probe=$$(echo "$$names" | sed '/^linux-/d'); linux=$$(echo "$$names" | sed -n '/^linux-/p'); \
+	if [ -r /dev/kvm ] && [ -w /dev/kvm ] && [ "$${TORPOR_LANE-}" != rig ]; then \
+		[ -z "$$probe" ] || $(bench_run) run $$probe || status=1; \
+	else \
+		linux=$$names; \
+	fi; \
+	[ -z "$$linux" ] || { scripts/need qemu-system-x86 && $(on_linux_host) -- $(bench_run) run $$linux; } || status=1; \
+	exit $$status
+
+bench-docs: $(bench_program) ## Put the results of "make bench" into docs/performance.md
+	$(bench_run) render docs/performance.md
+	cp '$(RESULTS)'/*.json docs/performance/
+
+bench-record: host $(bench_program) ## Record again the pages that Debian touches; ROOTFS=... names its root
+	$(on_linux_host) -- $(bench_run) record '$(or $(ROOTFS),$(error ROOTFS must name a Debian root folder or tar archive))' bench/internal/suite/debian.pages
