@@ -114,9 +114,15 @@ func (c *Command) Start(reaper *Reaper, stdio [3]int) (*Process, error) {
 	sys := &syscall.SysProcAttr{Setctty: c.tty}
 	if c.user != nil {
 		sys.Credential = &syscall.Credential{Uid: c.user.UID, Gid: c.user.GID, Groups: c.user.Groups}
-		if c.tty {
-			if err := syscall.Fchown(stdio[0], int(c.user.UID), -1); err != nil {
-				return nil, wire.Errorf(wire.ErrBadUser, "give the terminal to user %d: %v", c.user.UID, err)
+		// Or the user could not open them again, as /dev/stdout or a terminal's name.
+		for _, fd := range stdio {
+			var stat syscall.Stat_t
+			err := syscall.Fstat(fd, &stat)
+			if err == nil && (c.tty || stat.Mode&syscall.S_IFMT == syscall.S_IFIFO) {
+				err = syscall.Fchown(fd, int(c.user.UID), -1)
+			}
+			if err != nil {
+				return nil, wire.Errorf(wire.ErrBadUser, "give the standard streams to user %d: %v", c.user.UID, err)
 			}
 		}
 	}

@@ -27,7 +27,10 @@ var reaper = sync.OnceValue(child.NewReaper)
 type hostMachine struct{}
 
 func (hostMachine) Wake(*wire.Wake, []string) ([]string, error) { return nil, nil }
-func (hostMachine) Settle() error                               { return nil }
+func (hostMachine) Settle(rehearse func()) error {
+	rehearse()
+	return nil
+}
 
 type guest struct {
 	*agent.Client

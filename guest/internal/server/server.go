@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"errors"
 	"io"
+	"math"
 	"os"
 	"strconv"
 	"sync"
@@ -24,7 +25,8 @@ const defaultGrace = 15 * time.Second
 type Machine interface {
 	// Wake returns a warning for each wake hook that failed. env is the hooks'.
 	Wake(wake *wire.Wake, env []string) (warnings []string, err error)
-	Settle() error
+	// Settle calls rehearse once it has dropped what it can.
+	Settle(rehearse func()) error
 }
 
 // Config is what a Server needs.
@@ -93,10 +95,7 @@ func (s *Server) handle(conn *wire.Conn, stream io.Closer, request wire.Message)
 	case *wire.Defaults:
 		return &wire.OK{}, s.configure(request)
 	case *wire.Settle:
-		s.mu.Lock()
-		s.dropFinished(0, 0)
-		s.mu.Unlock()
-		return &wire.OK{}, s.config.Machine.Settle()
+		return &wire.OK{}, s.settle()
 	case *wire.List:
 		return s.list(), nil
 	case *wire.Blocked:
@@ -140,6 +139,30 @@ func (s *Server) wake(request *wire.Wake) (wire.Message, error) {
 	defer prolong()
 	warnings, err := s.config.Machine.Wake(request, s.defaults.Load().Env)
 	return &wire.Hello{Version: wire.Version, Warnings: warnings}, err
+}
+
+func (s *Server) settle() error {
+	s.mu.Lock()
+	s.dropFinished(0, 0)
+	s.mu.Unlock()
+	return s.config.Machine.Settle(func() {
+		s.rehearse("sh", "-c", ":")
+		s.rehearse("true")
+	})
+}
+
+// rehearse runs a command for nobody. An image may well lack it.
+func (s *Server) rehearse(args ...string) {
+	p, reader, err := s.start(&wire.Start{ID: "rehearsal", Reader: 1, Spec: wire.Spec{Args: args, Timeout: time.Minute}})
+	if err != nil {
+		return
+	}
+	for err == nil {
+		_, err = reader.Next()
+		reader.Ack(math.MaxUint64)
+	}
+	reader.Leave()
+	s.forget(p)
 }
 
 func (s *Server) feed(piece *wire.Input) (wire.Message, error) {

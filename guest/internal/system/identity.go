@@ -53,7 +53,7 @@ func (id *identity) open() error {
 		name, text string
 		inEtc      bool
 	}{
-		{&id.generation, "generation", "boot\n", false},
+		{&id.generation, "generation", "", false},
 		{&id.hostname, "hostname", "localhost\n", true},
 		{&id.machineID, "machine-id", "", true},
 		{&id.hosts, "hosts", hosts, true},

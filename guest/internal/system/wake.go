@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"log"
 	"os"
-	"runtime/debug"
 	"strings"
 	"syscall"
 	"time"
@@ -135,18 +134,4 @@ func failureOf(status syscall.WaitStatus) error {
 		return fmt.Errorf("exit status %d", status.ExitStatus())
 	}
 	return nil
-}
-
-// Settle makes the guest cheap to freeze and to clone.
-func (m *Machine) Settle() error {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	unix.Sync()
-	debug.FreeOSMemory()
-	// In this order: only what is free can be gathered into blocks large enough
-	// for the balloon to report.
-	return cmp.Or(
-		setKnobs(map[string]string{"/proc/sys/vm/drop_caches": "3"}),
-		setKnobs(map[string]string{"/proc/sys/vm/compact_memory": "1"}),
-	)
 }
