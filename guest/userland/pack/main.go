@@ -1,7 +1,7 @@
-// Pack writes the userland archive to standard output: a busybox binary, a
-// link to it for each command, and the few files that make a root filesystem.
+// Pack writes the userland archive to standard output: busybox binaries, a
+// link to one for each command, and the few files that make a root filesystem.
 //
-//	pack BUSYBOX COMMAND...
+//	pack BUSYBOX 'COMMAND...' [BUSYBOX 'COMMAND...']...
 //
 // Everything lies under /userland, which init mounts as the lowest layer of
 // the guest's root, or deletes when the guest has a root disk.
@@ -12,25 +12,23 @@ import (
 	"log"
 	"os"
 	"path"
+	"slices"
+	"strings"
 
 	"github.com/u-root/u-root/pkg/cpio"
 )
 
 func main() {
 	log.SetFlags(0)
-	if len(os.Args) < 3 {
-		log.Fatal("usage: pack BUSYBOX COMMAND...")
+	if len(os.Args) < 3 || len(os.Args)%2 == 0 {
+		log.Fatal("usage: pack BUSYBOX 'COMMAND...' [BUSYBOX 'COMMAND...']...")
 	}
-	if err := pack(os.Args[1], os.Args[2:]); err != nil {
+	if err := pack(os.Args[1:]); err != nil {
 		log.Fatalf("pack: %v", err)
 	}
 }
 
-func pack(busybox string, commands []string) error {
-	binary, err := os.ReadFile(busybox)
-	if err != nil {
-		return err
-	}
+func pack(args []string) error {
 	records := []cpio.Record{
 		cpio.Directory(".", 0o755),
 		cpio.Directory("etc", 0o755),
@@ -42,10 +40,17 @@ func pack(busybox string, commands []string) error {
 		cpio.Symlink("bin", "usr/bin"),
 		cpio.StaticFile("etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/false\n", 0o644),
 		cpio.StaticFile("etc/group", "root:x:0:\nnogroup:x:65534:\n", 0o644),
-		cpio.StaticFile("usr/bin/bb", string(binary), 0o755),
 	}
-	for _, command := range commands {
-		records = append(records, cpio.Symlink("usr/bin/"+path.Base(command), "bb"))
+	for pair := range slices.Chunk(args, 2) {
+		binary, err := os.ReadFile(pair[0])
+		if err != nil {
+			return err
+		}
+		name := path.Base(pair[0])
+		records = append(records, cpio.StaticFile("usr/bin/"+name, string(binary), 0o755))
+		for _, command := range strings.Fields(pair[1]) {
+			records = append(records, cpio.Symlink("usr/bin/"+command, name))
+		}
 	}
 	for i := range records {
 		records[i].Name = path.Join("userland", records[i].Name)

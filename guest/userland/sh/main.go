@@ -1,5 +1,6 @@
 // Sh is the userland's shell: the interpreter behind u-root's gosh, with the
-// command line and the background processes that scripts expect of /bin/sh.
+// command line, background processes and signal traps that scripts expect of
+// /bin/sh.
 //
 //	sh [-aefilnsux] [-o OPTION] [-c SCRIPT [NAME [ARG]...] | FILE [ARG]...]
 package main
@@ -20,16 +21,17 @@ import (
 
 func main() {
 	err := run(os.Args[1:])
-	if status, ok := interp.IsExitStatus(err); ok {
-		os.Exit(int(status))
+	if err == nil {
+		return
 	}
-	if err != nil {
+	var status interp.ExitStatus
+	if !errors.As(err, &status) {
 		fmt.Fprintln(os.Stderr, "sh:", err)
-		if errors.Is(err, os.ErrNotExist) {
-			os.Exit(127)
+		if status = 2; errors.Is(err, os.ErrNotExist) {
+			status = 127
 		}
-		os.Exit(2)
 	}
+	os.Exit(int(status))
 }
 
 // invocation is a parsed command line.
@@ -89,20 +91,19 @@ func run(args []string) error {
 		script, name, params = file, params[0], params[1:]
 	}
 
-	jobs := new(jobTable)
+	sh := newShell(name)
 	runner, err := interp.New(
 		interp.StdIO(os.Stdin, os.Stdout, os.Stderr),
 		interp.Params(append(append(in.options, "--"), params...)...),
-		interp.CallHandler(jobs.redirectBuiltins),
-		interp.ExecHandlers(jobs.handle),
+		interp.CallHandler(sh.intercept),
+		interp.ExecHandlers(sh.handle),
 	)
 	if err != nil {
 		return err
 	}
-	jobs.name = name
 	if script == nil {
 		if in.prompt || term.IsTerminal(0) {
-			return converse(runner, jobs)
+			return sh.converse(runner)
 		}
 		script = os.Stdin
 	}
@@ -110,38 +111,58 @@ func run(args []string) error {
 	if err != nil {
 		return err
 	}
-	jobs.rewrite(program)
+	sh.rewrite(program, true)
+	// One more command, before which a trap that is due can run.
+	program.Stmts = append(program.Stmts, mustParse("exit $?"))
 	return runner.Run(context.Background(), program)
 }
 
-// converse runs statements as they are typed.
-func converse(runner *interp.Runner, jobs *jobTable) (status error) {
+// converse runs statements as they are typed, and starts over after a typo.
+func (sh *shell) converse(runner *interp.Runner) (status error) {
 	// Caught rather than ignored, because children inherit an ignored signal.
 	interrupts := make(chan os.Signal, 1)
 	signal.Notify(interrupts, os.Interrupt)
-	for {
+	for again := true; again; {
+		again = false
 		fmt.Fprint(os.Stderr, "$ ")
 		parser := syntax.NewParser()
-		err := parser.Interactive(os.Stdin, func(statements []*syntax.Stmt) bool {
+		for statements, err := range parser.InteractiveSeq(lineReader{os.Stdin}) {
+			if err != nil {
+				fmt.Fprintln(os.Stderr, "sh:", err)
+				again = errors.As(err, new(syntax.ParseError)) || errors.As(err, new(syntax.LangError))
+				break
+			}
 			if parser.Incomplete() {
 				fmt.Fprint(os.Stderr, "> ")
-				return true
+				continue
 			}
 			for _, statement := range statements {
-				jobs.rewrite(statement)
-				if status = runInterruptibly(runner, statement, interrupts); runner.Exited() && !errors.Is(status, context.Canceled) {
-					return false
+				sh.rewrite(statement, true)
+				status = runInterruptibly(runner, statement, interrupts)
+				if errors.Is(status, context.Canceled) {
+					status = interp.ExitStatus(130)
+					break
+				}
+				if runner.Exited() {
+					return status
 				}
 			}
 			fmt.Fprint(os.Stderr, "$ ")
-			return true
-		})
-		var typo syntax.ParseError
-		if !errors.As(err, &typo) {
-			return errors.Join(err, status)
 		}
-		fmt.Fprintln(os.Stderr, "sh:", err)
 	}
+	return status
+}
+
+// A lineReader reads no further than the line: the rest may be a command's input.
+type lineReader struct{ io.Reader }
+
+func (r lineReader) Read(p []byte) (n int, err error) {
+	for n < len(p) && err == nil && (n == 0 || p[n-1] != '\n') {
+		var got int
+		got, err = r.Reader.Read(p[n : n+1])
+		n += got
+	}
+	return n, err
 }
 
 func runInterruptibly(runner *interp.Runner, statement *syntax.Stmt, interrupts <-chan os.Signal) error {
