@@ -1,0 +1,23 @@
+"""Sandboxes that sleep, served by ``vmmctl serve``."""
+
+from ._commands import CommandExitError, CommandHandle, CommandResult, Commands, ProcessInfo
+from ._files import EntryInfo, Files
+from ._sandbox import Sandbox, SandboxInfo, Snapshot
+from ._transport import AuthenticationError, ConflictError, NotFoundError, SandboxError
+
+__all__ = [
+    "AuthenticationError",
+    "CommandExitError",
+    "CommandHandle",
+    "CommandResult",
+    "Commands",
+    "ConflictError",
+    "EntryInfo",
+    "Files",
+    "NotFoundError",
+    "ProcessInfo",
+    "Sandbox",
+    "SandboxError",
+    "SandboxInfo",
+    "Snapshot",
+]

@@ -1,0 +1,149 @@
+"""The life of a sandbox."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ._commands import Commands
+from ._files import Files
+from ._transport import NotFoundError, Transport, segment
+
+
+@dataclass(frozen=True)
+class SandboxInfo:
+    """A sandbox as it was when asked. Its pid is that of the VM's process, or 0."""
+
+    name: str
+    state: Literal["running", "suspended", "crashed"]
+    pid: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One instant of a sandbox: its processes, RAM and disk."""
+
+    id: str
+    pause_ms: float
+    stored_bytes: int
+
+
+def _info(found: dict[str, Any]) -> SandboxInfo:
+    return SandboxInfo(found["name"], found["state"], found["pid"])
+
+
+def _ref(snapshot: Snapshot | str | None) -> str | None:
+    return snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+
+
+def _strings(value: str | Sequence[str] | None) -> list[str] | None:
+    if value is None:
+        return None
+    return [value] if isinstance(value, str) else list(value)
+
+
+class Sandbox:
+    """A Linux machine. Make one with ``create`` or ``connect``.
+
+    It lives until ``kill``, or the end of its ``with`` block, and sleeps when it is idle.
+
+    ``server`` is a Unix socket's path or an http(s) URL. It defaults to $TORPOR_SERVER, and then
+    to the socket in $VMMCTL_HOME. ``token`` defaults to $TORPOR_TOKEN.
+    """
+
+    def __init__(self, name: str, transport: Transport) -> None:
+        self.name = name
+        self._transport = transport
+        self._path = "/sandboxes/" + segment(name)
+        self.commands = Commands(transport, self._path)
+        self.files = Files(transport, self._path)
+        self.run = self.commands.run
+
+    @classmethod
+    def create(
+        cls,
+        template: str | None = None,
+        *,
+        snapshot: Snapshot | str | None = None,
+        name: str | None = None,
+        egress: str | Sequence[str] | None = None,
+        ports: str | Sequence[str] | None = None,
+        server: str | None = None,
+        token: str | None = None,
+    ) -> Sandbox:
+        """Start a sandbox from a template or a snapshot, and return once it has answered."""
+        transport = Transport.of(server, token)
+        rules = _strings(egress)
+        body = {
+            "name": name,
+            "template": template,
+            "snapshot": _ref(snapshot),
+            "egress": ["none"] if rules == [] else rules,
+            "ports": _strings(ports),
+        }
+        return cls(transport.call("POST", "/sandboxes", body)["name"], transport)
+
+    @classmethod
+    def connect(cls, name: str, *, server: str | None = None, token: str | None = None) -> Sandbox:
+        """Return a sandbox that exists. If it is asleep, its first use wakes it."""
+        sandbox = cls(name, Transport.of(server, token))
+        sandbox.get_info()
+        return sandbox
+
+    def get_info(self) -> SandboxInfo:
+        """Describe the sandbox without waking it."""
+        return _info(self._transport.call("GET", self._path))
+
+    def is_running(self) -> bool:
+        """Report whether the sandbox is awake."""
+        return self.get_info().state == "running"
+
+    def snapshot(self, tag: str | None = None) -> Snapshot:
+        """Save this instant. The sandbox carries on."""
+        made = self._transport.call("POST", self._path + "/snapshots", {"tag": tag})
+        return Snapshot(made["id"], made["pause_ms"], made["stored_bytes"])
+
+    def fork(self, name: str | None = None) -> Sandbox:
+        """Return a running copy, with the same processes, RAM and files."""
+        return self._fork({"names": [name]} if name else {"count": 1})[0]
+
+    def fork_many(self, count: int) -> list[Sandbox]:
+        """Return several copies of one instant."""
+        return self._fork({"count": count})
+
+    def _fork(self, body: dict[str, object]) -> list[Sandbox]:
+        made = self._transport.call("POST", self._path + "/fork", body)
+        return [type(self)(info["name"], self._transport) for info in made]
+
+    def rollback(self, snapshot: Snapshot | str) -> None:
+        """Put the sandbox back as it was at a snapshot."""
+        self._transport.call("POST", self._path + "/rollback", {"snapshot": _ref(snapshot)})
+
+    def suspend(self) -> None:
+        """Put the sandbox to sleep now. It then costs only storage."""
+        self._transport.call("POST", self._path + "/suspend")
+
+    def resume(self) -> None:
+        """Wake the sandbox now. One that has crashed boots from its disk."""
+        self._transport.call("POST", self._path + "/resume")
+
+    def kill(self) -> None:
+        """Remove the sandbox, if it is still there. Its snapshots stay."""
+        with contextlib.suppress(NotFoundError):
+            self._transport.call("DELETE", self._path)
+
+    @staticmethod
+    def list(*, server: str | None = None, token: str | None = None) -> list[SandboxInfo]:
+        """Describe every sandbox."""
+        return [_info(found) for found in Transport.of(server, token).call("GET", "/sandboxes")]
+
+    def __enter__(self) -> Sandbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def __repr__(self) -> str:
+        return f"Sandbox({self.name!r})"

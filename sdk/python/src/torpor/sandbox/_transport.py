@@ -1,0 +1,131 @@
+"""HTTP to ``vmmctl serve``, over a Unix socket or TCP."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+
+class SandboxError(Exception):
+    """The server refused a request, failed at it, or could not be reached."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class AuthenticationError(SandboxError):
+    """The token is missing or wrong."""
+
+
+class NotFoundError(SandboxError):
+    """There is no such sandbox, snapshot, template, process or file."""
+
+
+class ConflictError(SandboxError):
+    """The name is taken, or the sandbox's state does not allow the request."""
+
+
+_ERRORS: dict[int, type[SandboxError]] = {
+    401: AuthenticationError,
+    404: NotFoundError,
+    409: ConflictError,
+}
+
+
+def segment(text: str) -> str:
+    """Escape text as one segment of a path. Dots too, or ".." would be a step up."""
+    return quote(text, safe="").replace(".", "%2E")
+
+
+class _UnixConnection(http.client.HTTPConnection):
+    def __init__(self, path: str) -> None:
+        super().__init__("localhost")
+        self._path = Path(path)
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        # A socket's path may have only 107 bytes, and a home's may have more.
+        folder = os.open(self._path.parent, os.O_PATH)
+        try:
+            self.sock.connect(f"/proc/self/fd/{folder}/{self._path.name}")
+        finally:
+            os.close(folder)
+
+
+def _default_socket() -> str:
+    data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
+    return str(Path(os.environ.get("VMMCTL_HOME") or Path(data, "torpor"), "serve.sock"))
+
+
+@dataclass(frozen=True)
+class Transport:
+    """Each request has a connection of its own, so threads may share a Transport."""
+
+    server: str
+    token: str | None = field(repr=False)
+
+    @classmethod
+    def of(cls, server: str | None, token: str | None) -> Transport:
+        return cls(
+            server or os.environ.get("TORPOR_SERVER") or _default_socket(),
+            token or os.environ.get("TORPOR_TOKEN"),
+        )
+
+    def _connect(self) -> http.client.HTTPConnection:
+        url = urlsplit(self.server)
+        if url.scheme == "http":
+            return http.client.HTTPConnection(url.netloc)
+        if url.scheme == "https":
+            return http.client.HTTPSConnection(url.netloc)
+        return _UnixConnection(self.server.removeprefix("unix:"))
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, http.client.HTTPException) as error:
+            raise SandboxError(f"no answer from vmmctl serve at {self.server}: {error}") from error
+
+    @contextlib.contextmanager
+    def _open(self, method: str, path: str, body: object) -> Iterator[http.client.HTTPResponse]:
+        headers = {"Authorization": f"Bearer {self.token.strip()}"} if self.token else {}
+        if isinstance(body, dict):
+            headers["Content-Type"] = "application/json"
+            body = json.dumps({k: v for k, v in body.items() if v is not None}).encode()
+        assert body is None or isinstance(body, bytes)
+        with self._failures(), contextlib.closing(self._connect()) as connection:
+            # A server that refuses a large body answers before it has all been sent.
+            with contextlib.suppress(BrokenPipeError):
+                connection.request(method, "/v1" + path, body, headers)
+            with connection.getresponse() as response:
+                if response.status >= 300:
+                    raise _refusal(response)
+                yield response
+
+    def fetch(self, method: str, path: str, body: object = None) -> bytes:
+        with self._open(method, path, body) as response:
+            return response.read()
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        return json.loads(self.fetch(method, path, body) or "null")
+
+    def stream(self, method: str, path: str, body: object = None) -> Iterator[dict[str, Any]]:
+        with self._open(method, path, body) as response:
+            for line in response:
+                yield json.loads(line)
+
+
+def _refusal(response: http.client.HTTPResponse) -> SandboxError:
+    text = response.read().decode(errors="replace")
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        text = json.loads(text)["error"]
+    return _ERRORS.get(response.status, SandboxError)(text, response.status)

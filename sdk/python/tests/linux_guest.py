@@ -1,0 +1,59 @@
+"""The parts of torpor.sandbox that need Linux. e2e/serve_test.go runs this against a server."""
+
+import unittest
+
+from torpor.sandbox import CommandExitError, NotFoundError, Sandbox, SandboxError
+
+
+class LinuxGuest(unittest.TestCase):
+    def setUp(self) -> None:
+        self.box = Sandbox.create(egress="none")
+        self.addCleanup(self.box.kill)
+
+    def test_commands(self) -> None:
+        seen: list[str] = []
+        result = self.box.run(
+            'cat; echo " $A $PWD"; echo oops >&2',
+            stdin="žluť",
+            envs={"A": "$(b)"},
+            cwd="/etc",
+            on_stdout=seen.append,
+        )
+        self.assertEqual((result.stdout, result.stderr), ("žluť $(b) /etc\n", "oops\n"))
+        self.assertEqual("".join(seen), result.stdout)
+        with self.assertRaisesRegex(CommandExitError, "timed out"):
+            self.box.run(["sleep", "999"], timeout=0.1)
+        with self.assertRaises(SandboxError) as refused:
+            self.box.run(["true"], user="no-such-user")
+        self.assertEqual(refused.exception.status, 400)
+
+        process = self.box.run(["sleep", "999"], background=True)
+        self.box.suspend()
+        running = [p.id for p in self.box.commands.list() if p.exit_code is None]
+        self.assertEqual(running, [process.id])
+        process.kill()
+        self.assertEqual(process.wait(check=False).exit_code, 137)
+
+    def test_files(self) -> None:
+        files, name, data = self.box.files, "-a b&c=d#$(e)%20\n", bytes(range(256)) * 1000
+        files.write(f"/work/{name}", data)
+        files.write("/work/.empty", "")
+        files.make_dir("/work/sub")
+        self.box.suspend()
+        self.assertEqual(files.read(f"/work/{name}", "bytes"), data)
+        self.assertEqual(files.read("/work/.empty"), "")
+        listed = [(entry.name, entry.type) for entry in files.list("/work")]
+        self.assertEqual(listed, [(name, "file"), (".empty", "file"), ("sub", "dir")])
+        files.rename(f"/work/{name}", "/work/sub/moved")
+        self.assertTrue(files.exists("/work/sub/moved"))
+        files.remove("/work/sub")
+        self.assertFalse(files.exists("/work/sub"))
+        with self.assertRaises(NotFoundError):
+            files.read("/work/sub/moved")
+        with self.assertRaises(SandboxError) as refused:
+            files.read("/work")
+        self.assertEqual(refused.exception.status, 422)
+
+
+if __name__ == "__main__":
+    unittest.main()

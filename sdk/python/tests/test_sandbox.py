@@ -1,0 +1,90 @@
+"""torpor.sandbox against a real server, with the probe guest. It needs /dev/kvm and $TORPOR_PREFIX."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from torpor.sandbox import (
+    AuthenticationError,
+    CommandExitError,
+    ConflictError,
+    NotFoundError,
+    Sandbox,
+    SandboxError,
+)
+
+
+@pytest.fixture(params=["unix", "tcp"], autouse=True)
+def server(
+    request: pytest.FixtureRequest, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[None]:
+    vmmctl = Path(os.environ["TORPOR_PREFIX"], "bin", "vmmctl")
+    monkeypatch.setenv("VMMCTL_HOME", str(tmp_path / ("long" * 30)))
+    monkeypatch.delenv("TORPOR_SERVER", raising=False)
+    subprocess.run([vmmctl, "template", "build", "base", "--probe"], check=True)
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfsesame\r\n")
+    command = [str(vmmctl), "serve", "--token-file", str(tmp_path / "token")]
+    if request.param == "tcp":
+        command += ["--listen", "127.0.0.1:0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stderr
+            _, address = process.stderr.readline().strip().split("msg=listening address=")
+            if request.param == "tcp":
+                monkeypatch.setenv("TORPOR_SERVER", "http://" + address)
+            monkeypatch.setenv("TORPOR_TOKEN", "sesame")
+            yield
+            for info in Sandbox.list():
+                Sandbox.connect(info.name).kill()
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+def checksum(box: Sandbox) -> str:
+    return box.run(["sum", "2000", "10"]).stdout
+
+
+def test_life_of_a_sandbox() -> None:
+    with Sandbox.create(name="a.b") as box:
+        box.run(["fill", "2000", "10", "1"])
+        first, snapshot = checksum(box), box.snapshot("first")
+        box.run(["fill", "2000", "10", "2"])
+        second = checksum(box)
+        assert first != second
+
+        box.suspend()
+        again = Sandbox.connect("a.b")
+        assert (again.is_running(), again.get_info().pid) == (False, 0)
+        assert checksum(again) == second
+        assert again.is_running()
+
+        forks = [box.fork("named"), *box.fork_many(2)]
+        box.rollback(snapshot)
+        assert [checksum(fork) for fork in forks] == [second] * 3
+        assert checksum(box) == checksum(Sandbox.create(snapshot="first")) == first
+    names = [info.name for info in Sandbox.list()]
+    assert (len(names), "named" in names, "a.b" in names) == (4, True, False)
+
+
+def test_errors_name_their_cause(tmp_path: Path) -> None:
+    box = Sandbox.create(name="box", egress=[])
+    with pytest.raises(ConflictError, match="in use"):
+        Sandbox.create(name="box")
+    with pytest.raises(NotFoundError, match="nope"):
+        Sandbox.connect("nope")
+    for name in ["..", "box/suspend", "box?x", ""]:
+        with pytest.raises(SandboxError):
+            Sandbox.connect(name)
+    with pytest.raises(AuthenticationError):
+        Sandbox.list(token="wrong")
+    with pytest.raises(SandboxError, match="larger than"):
+        box.run(["true"], stdin=b"x" * 1_000_000)
+    with pytest.raises(SandboxError, match="vmmctl serve"):
+        Sandbox.list(server=str(tmp_path / "absent.sock"))
+    with pytest.raises(CommandExitError) as failed:
+        box.run(["nope"])
+    assert failed.value.exit_code == 127
