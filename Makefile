@@ -21,7 +21,7 @@ on_linux_host := scripts/on-linux-host
 
 include $(wildcard mk/*.mk)
 
-.PHONY: help build install dist clean lint test test-native test-linux test-rig test-others demo shell soak host FORCE
+.PHONY: help build install dist clean lint test test-native test-linux test-rig test-install test-others demo shell soak host FORCE
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST) | sort
@@ -81,7 +81,7 @@ test: host ## Set up, lint, and run every test but the soak and cluster ones
 	@echo 'All tests passed.'
 
 test-others:
-	@$(MAKE) -j1 --keep-going --old-file=host --old-file=build lint test-native test-rig test-userland $(filter $(other_targets),test-python test-backends test-s3)
+	@$(MAKE) -j1 --keep-going --old-file=host --old-file=build lint test-native test-rig test-install test-userland $(filter $(other_targets),test-python test-backends test-s3)
 
 other_targets = $(shell sed -n 's/^\(test-[a-z0-9]*\):.*/\1/p' mk/*.mk)
 kvm_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build kvm' .)))
@@ -103,6 +103,9 @@ test-linux: host ## The tests that boot Linux
 test-rig: host ## The rig's own tests
 	@scripts/need --rig
 	go test -count=1 -tags rig $(TESTFLAGS) ./cmd/torpor-rig
+
+test-install: host ## Run the demo and the Go example from an installation whose checkout is gone
+	scripts/test-install
 
 soak_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*soak' .)))
 soak: host ## The endurance runs

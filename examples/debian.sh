@@ -44,11 +44,11 @@ before=$(ask work)
 vmmctl exec -w /project work -- sh -c 'echo "second draft" >>notes.txt; echo "a plan" >plan.txt'
 before+=$'\n'$(edits work)
 printf 'Before the snapshot:\n%s\n' "$before"
-vmmctl snapshot work --tag edited --json
+vmmctl snapshot work --tag edited
 vmmctl rm -f work
 
 for paging in mmap uffd; do
-	vmmctl restore edited --name $paging --paging $paging --json
+	vmmctl restore edited --name $paging --paging $paging
 	after=$(ask $paging)$'\n'$(edits $paging)
 	printf 'After a restore with --paging %s:\n%s\n' $paging "$after"
 	if [[ $after != "$before" ]]; then

@@ -16,8 +16,10 @@ timed() {
 	echo "   ($(((${EPOCHREALTIME/[.,]/} - start) / 1000)) ms)" >&2
 }
 
+figures() { sed -n -E 's/^  "(.*_ms|stored_bytes)": ([0-9.]+),?$/   \1 \2/p'; }
+
 # It answers through named pipes, so its secret is never in a file.
-keeper=$(
+knower=$(
 	cat <<-'GUEST'
 		read secret </proc/sys/kernel/random/uuid
 		answers=0
@@ -30,25 +32,25 @@ keeper=$(
 ask() { vmmctl exec "$1" -- sh -c 'echo >/tmp/question; cat /tmp/answer'; }
 
 say 'Boot Linux once, and freeze it as a template'
-timed vmmctl template build base
+timed vmmctl template build base >/dev/null
 
 say 'Start a sandbox from it'
 timed vmmctl run --name demo -- mkfifo /tmp/question /tmp/answer
 
 say 'Start a process that makes up a secret and keeps it only in RAM'
-vmmctl exec -d demo -- sh -c "$keeper" >/dev/null
+vmmctl exec -d demo -- sh -c "$knower" >/dev/null
 before=$(ask demo)
 echo "$before"
 
 say 'Take a snapshot while it runs'
-timed vmmctl snapshot demo --tag asleep --json
+timed vmmctl snapshot demo --tag asleep --json | figures
 
 say 'Destroy the sandbox and its VM'
 timed vmmctl rm -f demo
 vmmctl ps
 
 say 'Restore the snapshot'
-timed vmmctl restore asleep --name woken --json
+timed vmmctl restore asleep --name woken --json | figures
 after=$(ask woken)
 echo "$after"
 
