@@ -22,6 +22,7 @@ const (
 	CapTSCDeadline   Capability = 72
 	CapImmediateExit Capability = 136
 	capXSave2        Capability = 208
+	CapPreFault      Capability = 236
 )
 
 // System is an open /dev/kvm.

@@ -68,6 +68,7 @@ var (
 	setXCRs       = ioc("KVM_SET_XCRS", write, 0xa7, 392)
 	kvmclockCtrl  = ioc("KVM_KVMCLOCK_CTRL", none, 0xad, 0)
 	getXSave2     = ioc("KVM_GET_XSAVE2", read, 0xcf, 4096)
+	preFault      = ioc("KVM_PRE_FAULT_MEMORY", read|write, 0xd5, 64)
 	setDeviceAttr = ioc("KVM_SET_DEVICE_ATTR", write, 0xe1, 24)
 	getDeviceAttr = ioc("KVM_GET_DEVICE_ATTR", write, 0xe2, 24)
 )

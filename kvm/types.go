@@ -87,6 +87,12 @@ type dirtyLog struct {
 	bitmap *uint64
 }
 
+// preFaultRange is struct kvm_pre_fault_memory.
+type preFaultRange struct {
+	addr, size uint64
+	_          [6]uint64
+}
+
 // irqLevel is struct kvm_irq_level.
 type irqLevel struct{ irq, level uint32 }
 

@@ -85,3 +85,13 @@ func (c *VCPU) NotifyPaused() error {
 	}
 	return err
 }
+
+// PreFault maps a range of guest memory as a read of it would, without the exits. It needs CapPreFault.
+func (c *VCPU) PreFault(addr, size uint64) error {
+	for rest := (preFaultRange{addr: addr, size: size}); rest.size > 0; {
+		if _, err := call(preFault, c.fd, &rest); err != nil {
+			return err
+		}
+	}
+	return nil
+}

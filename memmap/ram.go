@@ -103,6 +103,14 @@ func (r *RAM) MapFile(f *os.File, extents []Extent) error {
 	return nil
 }
 
+// Own makes the private copies that a write to an extent would, and changes no byte.
+func (r *RAM) Own(e Extent) error {
+	if err := r.checkExtent(e); err != nil {
+		return err
+	}
+	return os.NewSyscallError("madvise", unix.Madvise(r.mem[e.Off:][:e.Len], unix.MADV_POPULATE_WRITE))
+}
+
 func (r *RAM) checkExtent(e Extent) error {
 	if !r.contains(e.Off, e.Len) || e.Len == 0 || (e.Off|e.Len)%PageSize != 0 {
 		return fmt.Errorf("extent of %d bytes at %#x is unaligned or %w", e.Len, e.Off, ErrRange)

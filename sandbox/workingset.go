@@ -54,7 +54,8 @@ func (h *Home) record(ctx context.Context, helper string, launch *vmproc.Launch)
 }
 
 // save keeps what the guest has touched so far as the working set of a snapshot.
-func (r *recording) save(id snapshot.ID) error {
+// Pages that it is known to have written are listed a second time.
+func (r *recording) save(id snapshot.ID, written ...uint32) error {
 	<-r.attached
 	var report trace.Report
 	var err error
@@ -67,7 +68,7 @@ func (r *recording) save(id snapshot.ID) error {
 	if err != nil {
 		return err
 	}
-	return r.home.store.SaveWorkingSet(id, report.Pages)
+	return r.home.store.SaveWorkingSet(id, append(report.Pages, written...))
 }
 
 // sayOnce gives a warning, unless a marker file shows that this home's user has had it.
@@ -113,5 +114,9 @@ func (s *Sandbox) rehearse(ctx context.Context, r *record) error {
 	if _, err := s.exec(ctx, Command{Args: []string{"true"}, Timeout: rehearsalTimeout}, neverWake); err != nil && !errors.Is(err, ErrCommandNotFound) {
 		return err
 	}
-	return touched.save(image.ID)
+	written, err := s.dir.Written(ctx, r.Memory)
+	if err != nil {
+		return err
+	}
+	return touched.save(image.ID, written...)
 }

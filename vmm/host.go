@@ -15,6 +15,7 @@ type host struct {
 	cpuid    cpuid
 	msrs     []uint32
 	scaleTSC bool
+	preFault bool
 }
 
 var knownHost struct {
@@ -39,7 +40,7 @@ func describeHost(sys *kvm.System) (*host, error) {
 	if err != nil {
 		return nil, err
 	}
-	knownHost.host = &host{cpuid: cpuid, msrs: msrsToSave(listed), scaleTSC: sys.Has(kvm.CapTSCControl)}
+	knownHost.host = &host{cpuid: cpuid, msrs: msrsToSave(listed), scaleTSC: sys.Has(kvm.CapTSCControl), preFault: sys.Has(kvm.CapPreFault)}
 	return knownHost.host, nil
 }
 

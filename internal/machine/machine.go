@@ -87,7 +87,9 @@ func Open(config vmproto.Config, files vmproto.Files, hooks Hooks) (_ *Machine, 
 		return nil, err
 	}
 	defer func() {
-		err = errors.Join(err, prefetched())
+		if err = errors.Join(err, prefetched()); err == nil {
+			m.prefault()
+		}
 		hooks.Phase("prefetch")
 	}()
 	hooks.Phase("map RAM")

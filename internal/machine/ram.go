@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/torpor/torpor/internal/bitmap"
 	"github.com/torpor/torpor/internal/frames"
 	"github.com/torpor/torpor/internal/vmproto"
 	"github.com/torpor/torpor/memmap"
@@ -38,12 +39,45 @@ func (m *Machine) openRAM(image *frames.Reader, files vmproto.Files) (prefetched
 		return nil, err
 	}
 	// Pages outside the extents are the template's, and are mapped already.
-	m.config.Prefetch = slices.DeleteFunc(slices.Clone(m.config.Prefetch), func(page uint32) bool { return !m.pager.Missing(page) })
+	m.config.Prefetch = m.missing(m.config.Prefetch, m.rehearsed())
 	if len(m.config.Prefetch) > 0 {
 		prefetched = sync.OnceValue(func() error { return source.Prefetch(m.config.Prefetch, m.pager.Prefill) })
 		go prefetched()
 	}
 	return prefetched, nil
+}
+
+// missing returns, once each, the listed pages that have yet to be loaded.
+func (m *Machine) missing(lists ...[]uint32) []uint32 {
+	pages := slices.DeleteFunc(slices.Concat(lists...), func(page uint32) bool { return !m.pager.Missing(page) })
+	slices.Sort(pages)
+	return slices.Compact(pages)
+}
+
+// rehearsed returns the template's working set, unless it is too large to be worth it at every wake.
+func (m *Machine) rehearsed() []uint32 {
+	pages, _ := frames.ParseWorkingSet(m.config.Rehearsed) // only advice
+	if len(pages) > maxWorkingSet {
+		return nil
+	}
+	return pages
+}
+
+// prefault maps the template's working set, in which a page that is listed twice is written.
+func (m *Machine) prefault() {
+	if !m.CanPrefault() || m.config.Rehearsed == nil {
+		return
+	}
+	total := m.ram.Size() / pageSize
+	touched, written := bitmap.New(total), bitmap.New(total)
+	for _, page := range m.rehearsed() {
+		if page := int64(page); page < total && touched.Has(page) {
+			written.Add(page, 1)
+		} else if page < total {
+			touched.Add(page, 1)
+		}
+	}
+	_ = m.Prefault(touched, written) // what is left, the guest faults in for itself
 }
 
 func (m *Machine) mapFile(file *os.File, where []memmap.Extent) error {

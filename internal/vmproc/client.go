@@ -12,7 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/bitmap"
 	"github.com/torpor/torpor/internal/vmproto"
+	"github.com/torpor/torpor/snapshot"
 )
 
 // ErrGone is returned when there is no process, or it ended before it had answered. Status says why.
@@ -148,6 +150,32 @@ func (d Dir) Capture(ctx context.Context, sink vmproto.Sink, ram int64, suspend 
 	}
 	if _, err := c.Write([]byte{vmproto.Committed}); err == nil {
 		_, _ = c.Read(make([]byte, 1))
+	}
+	return nil
+}
+
+// Written returns the pages of RAM that the next snapshot would look at, and leaves them for it.
+func (d Dir) Written(ctx context.Context, ram int64) ([]uint32, error) {
+	pages, enough := writtenPages(bitmap.New(ram/snapshot.PageSize)), errors.New("only looking")
+	if err := d.Capture(ctx, pages, ram, false, func(*vmproto.Saved) error { return enough }); err != enough {
+		return nil, err
+	}
+	var list []uint32
+	for page := range bitmap.Set(pages).Runs(1) {
+		list = append(list, uint32(page))
+	}
+	return list, nil
+}
+
+// writtenPages is a vmproto.Sink that keeps only the numbers of RAM's pages.
+type writtenPages bitmap.Set
+
+func (writtenPages) Reset(string, int64) error       { return nil }
+func (writtenPages) Zero(string, int64, int64) error { return nil }
+
+func (w writtenPages) WriteAt(space string, p []byte, off int64) error {
+	if first, n := off/snapshot.PageSize, int64(len(p)/snapshot.PageSize); space == vmproto.SpaceRAM && first+n <= 64*int64(len(w)) {
+		bitmap.Set(w).Add(first, n)
 	}
 	return nil
 }

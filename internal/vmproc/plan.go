@@ -6,6 +6,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/torpor/torpor/internal/frames"
 	"github.com/torpor/torpor/internal/vmproto"
 	"github.com/torpor/torpor/snapshot"
 )
@@ -54,7 +55,11 @@ func NewPlan(ctx context.Context, store *snapshot.Store, image *snapshot.Image, 
 	if err != nil {
 		return nil, errors.Join(err, p.Close())
 	}
-	p.prefetching.Go(func() { p.prefetchMapped(store, image) })
+	rehearsed := store.WorkingSet(image.Layout.Base)
+	if len(rehearsed) > 0 {
+		p.Config.Rehearsed = frames.EncodeWorkingSet(rehearsed)
+	}
+	p.prefetching.Go(func() { p.prefetchMapped(store, image, rehearsed) })
 	return p, nil
 }
 

@@ -23,10 +23,9 @@ const (
 // prefetchMapped has the kernel read the working set from the plan's memory files, ahead of the
 // guest, which would otherwise wait for the disk at each page. It is only advice, so nothing fails.
 //
-// The template's record counts as well as the snapshot's own: the guest's kernel and agent stay
+// pages, the template's record, counts as well as the snapshot's own: the guest's kernel and agent stay
 // where they were, and a snapshot that has never been woken has no record.
-func (p *Plan) prefetchMapped(store *snapshot.Store, image *snapshot.Image) {
-	pages := store.WorkingSet(image.Layout.Base)
+func (p *Plan) prefetchMapped(store *snapshot.Store, image *snapshot.Image, pages []uint32) {
 	if image.ID != image.Layout.Base {
 		pages = append(pages, store.WorkingSet(image.ID)...)
 	}

@@ -44,7 +44,9 @@ type Config struct {
 	// Around is how many pages one fault loads, and Prefetch which to load before any fault.
 	Around   int64    `json:"around,omitempty"`
 	Prefetch []uint32 `json:"prefetch,omitempty"`
-	Packs    int      `json:"packs"`
+	// Rehearsed is the template's encoded working set: what a wake and a first command are likely to touch.
+	Rehearsed []byte `json:"rehearsed,omitempty"`
+	Packs     int    `json:"packs"`
 	// Wake is what the guest is told. There is a volume for each of its mounts.
 	Wake wire.Wake `json:"wake"`
 
