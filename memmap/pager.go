@@ -42,11 +42,15 @@ type Pager struct {
 	buffers sync.Pool
 	stopped chan struct{}
 
-	mu      sync.Mutex // held to remove from missing, and for the fields below it
+	// mu is shared by those who install pages: if two meet at one, the kernel takes only the first.
+	// It is held alone to forget pages, and to change err and faults.
+	mu      sync.RWMutex
 	missing bitmap.Set // pages that have yet to be filled
 	err     error      // why nothing more can be loaded
-	faulted []uint32
 	faults  int64
+
+	recording sync.Mutex // for faulted
+	faulted   []uint32
 }
 
 // Page makes extents load on demand. Call it at most once, after MapFile and before the guest runs.
@@ -188,8 +192,8 @@ func (p *Pager) install(first int64, data []byte, record bool) error {
 		}
 		return content
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.mu.RLock()
+	defer p.mu.RUnlock()
 	if p.err != nil {
 		return p.err
 	}
@@ -201,6 +205,9 @@ func (p *Pager) install(first int64, data []byte, record bool) error {
 		if kind == present {
 			continue
 		}
+		if record { // first, since installing lets the guest go on, and answer
+			p.record(first+start, first+end)
+		}
 		var from []byte
 		if kind == content {
 			from = data[start*PageSize : end*PageSize]
@@ -209,11 +216,16 @@ func (p *Pager) install(first int64, data []byte, record bool) error {
 			return err
 		}
 		p.missing.Remove(first+start, end-start)
-		for page := first + start; record && page < first+end && len(p.faulted) < maxRecorded; page++ {
-			p.faulted = append(p.faulted, uint32(page))
-		}
 	}
 	return nil
+}
+
+func (p *Pager) record(first, end int64) {
+	p.recording.Lock()
+	defer p.recording.Unlock()
+	for page := first; page < end && len(p.faulted) < maxRecorded; page++ {
+		p.faulted = append(p.faulted, uint32(page))
+	}
 }
 
 // forget stops serving pages that are about to be discarded.
@@ -225,8 +237,8 @@ func (p *Pager) forget(first, n int64) {
 
 // Faulted returns the first pages that were loaded on demand, in order, up to 128 MiB of them.
 func (p *Pager) Faulted() []uint32 {
-	p.mu.Lock()
-	defer p.mu.Unlock()
+	p.recording.Lock()
+	defer p.recording.Unlock()
 	return slices.Clone(p.faulted)
 }
 

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/torpor/torpor/internal/frames"
@@ -211,12 +212,21 @@ func compareImage(img *Image, m model) error {
 				return err
 			}
 		}
-		calls := 0
-		if err := space.Prefetch(pages, func(page uint32, data []byte) error { calls++; return same(page, data) }); err != nil {
+		var given atomic.Int64
+		if err := space.Prefetch(pages, func(page uint32, run []byte) error {
+			for data := range slices.Chunk(run, PageSize) {
+				if err := same(page, data); err != nil {
+					return err
+				}
+				page++
+				given.Add(1)
+			}
+			return nil
+		}); err != nil {
 			return err
 		}
-		if calls != len(pages) {
-			return mismatch{fmt.Errorf("Prefetch gave %d pages of %d", calls, len(pages))}
+		if given.Load() != int64(len(pages)) {
+			return mismatch{fmt.Errorf("Prefetch gave %d pages of %d", given.Load(), len(pages))}
 		}
 	}
 	return nil

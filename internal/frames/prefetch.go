@@ -27,9 +27,9 @@ type want struct {
 }
 
 // Prefetch loads pages with few large reads in the order in which they are
-// stored, decompresses them in parallel, and hands each to fn, zero pages too.
-// Calls of fn never overlap. It must neither change data nor keep it.
-func (s *Space) Prefetch(pages []uint32, fn func(page uint32, data []byte) error) error {
+// stored, decompresses them in parallel, and hands them to fn in runs, zero
+// pages too. Calls of fn overlap. It must neither change data nor keep it.
+func (s *Space) Prefetch(pages []uint32, fn func(first uint32, data []byte) error) error {
 	pages = slices.Clone(pages)
 	slices.Sort(pages)
 	wants := make([]want, 0, len(pages))
@@ -93,9 +93,9 @@ func (r *Reader) locate(wants []want) error {
 
 type prefetch struct {
 	space *Space
+	fn    func(first uint32, data []byte) error
 
-	mu    sync.Mutex // guards the rest, and is held across fn
-	fn    func(page uint32, data []byte) error
+	mu    sync.Mutex // guards the rest
 	wants []want
 	err   error
 }
@@ -125,9 +125,7 @@ func (p *prefetch) work() {
 		size := int(run[len(run)-1].end - run[0].start)
 		stored = slices.Grow(stored[:0], size)[:size]
 		if err := p.load(run, stored, decoded); err != nil {
-			p.mu.Lock()
-			p.err = cmp.Or(p.err, p.space.wrap(err))
-			p.mu.Unlock()
+			p.fail(p.space.wrap(err))
 		}
 	}
 }
@@ -138,7 +136,8 @@ func (p *prefetch) load(run []want, stored []byte, decoded *Buffer) error {
 		return err
 	}
 	var pages []byte
-	for i, w := range run {
+	for i, n := 0, 0; i < len(run); i += n {
+		w := run[i]
 		if i == 0 || w.ref.Frame != run[i-1].ref.Frame {
 			f := Frame(stored[w.start-run[0].start : w.end-run[0].start])
 			err := f.Check(pack.ID, w.ref.Frame)
@@ -149,23 +148,29 @@ func (p *prefetch) load(run []want, stored []byte, decoded *Buffer) error {
 				return err
 			}
 		}
-		data, err := pageOf(pages, w.ref.Slot)
-		if err != nil {
+		n = neighbours(run[i:])
+		if _, err := pageOf(pages, run[i+n-1].ref.Slot); err != nil {
 			return err
 		}
-		if !p.deliver(w.page, data) {
+		if err := p.fn(w.page, pages[int(w.ref.Slot)*PageSize:][:n*PageSize]); err != nil {
+			p.fail(err)
 			break
 		}
 	}
 	return nil
 }
 
-// deliver reports whether the prefetch goes on.
-func (p *prefetch) deliver(page uint32, data []byte) bool {
+// neighbours counts the first wants that follow one another both in the space and in one frame.
+func neighbours(w []want) int {
+	n := 1
+	for n < len(w) && w[n].page == w[n-1].page+1 && w[n].ref.Frame == w[0].ref.Frame && int(w[n].ref.Slot) == int(w[0].ref.Slot)+n {
+		n++
+	}
+	return n
+}
+
+func (p *prefetch) fail(err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.err == nil {
-		p.err = p.fn(page, data)
-	}
-	return p.err == nil
+	p.err = cmp.Or(p.err, err)
 }

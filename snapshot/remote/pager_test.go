@@ -43,7 +43,7 @@ func TestWakeFetchesItsWorkingSetInFewRequests(t *testing.T) {
 		img := b.link(s)
 		ram, _ := img.Reader().Space("ram")
 		check(t, ram.Prefetch(b.store.WorkingSet(s.id), func(n uint32, data []byte) error {
-			if !bytes.Equal(data, s.ram[n*page:][:page]) {
+			if !bytes.Equal(data, s.ram[n*page:][:len(data)]) {
 				t.Errorf("page %d is wrong", n)
 			}
 			return nil
