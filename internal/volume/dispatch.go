@@ -36,7 +36,12 @@ func (s *Server) Serve(request, reply []byte) (n int, done bool) {
 	c.out = reply[outHeaderSize:outHeaderSize:len(reply)]
 	err = unix.EINVAL
 	if int(c.Len) == len(request) && len(request) <= MaxMessage {
-		err = s.dispatch(&c)
+		// On a network filesystem, a signal of Go's runtime can interrupt any call. It is not the guest's.
+		for fresh := c; ; c = fresh {
+			if err = s.dispatch(&c); err != unix.EINTR || c.interrupted {
+				break
+			}
+		}
 	}
 	if err == errBlocked {
 		return 0, false

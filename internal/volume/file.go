@@ -302,15 +302,17 @@ func (s *Server) flush(c *call) error {
 // publish closes a copy of the descriptor. That is when a network filesystem sends what it has
 // buffered, and reports what failed.
 func (h *handle) publish() error {
-	if !h.written {
-		return nil
+	for h.written {
+		fd, err := unix.FcntlInt(uintptr(h.fd), unix.F_DUPFD_CLOEXEC, 0)
+		if err == nil {
+			err = unix.Close(fd)
+		}
+		if err != unix.EINTR {
+			h.written = false
+			return err
+		}
 	}
-	h.written = false
-	fd, err := unix.FcntlInt(uintptr(h.fd), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	return unix.Close(fd)
+	return nil
 }
 
 func (s *Server) release(c *call) error {

@@ -39,7 +39,11 @@ func openPath(dir int, path string) (int, *unix.Statx_t, error) {
 
 func stat(fd int) (*unix.Statx_t, error) {
 	st := new(unix.Statx_t)
-	return st, unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME, st)
+	for {
+		if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH, unix.STATX_BASIC_STATS|unix.STATX_BTIME, st); err != unix.EINTR {
+			return st, err
+		}
+	}
 }
 
 // procPath leads to the very file behind a descriptor, whatever has become of its name.

@@ -25,7 +25,7 @@ const MaxVolumes = 64
 // What one guest may hold. Past these a request fails with ENFILE or ENOLCK.
 const (
 	maxDescriptors = 16384 // nodes, open files and lock owners together
-	maxRanges      = 256   // separate locked ranges of one owner in one file
+	maxRanges      = 64    // separate locked ranges of one owner in one file
 	maxOwners      = 1024  // (process, file) pairs that hold fcntl locks
 	maxWaits       = 128   // half of a virtqueue, so that an unlock always finds room
 )

@@ -10,8 +10,11 @@ import (
 // stateVersion changes only when an older server would misread the state. Added fields do not count.
 const stateVersion = 1
 
-// maxOrphanBytes bounds the contents of deleted files in one State.
-const maxOrphanBytes = 4 << 20
+// What one State may hold, in bytes, so that a guest cannot make it too large to store.
+const (
+	maxOrphanBytes = 4 << 20
+	maxPathBytes   = 2 << 20
+)
 
 // State is a server's saved state. It holds no descriptor and no host path. The zero State is that
 // of a server that was never mounted. Blocked lock requests are saved by the device that holds them.
@@ -93,12 +96,15 @@ func (s *Server) State() State {
 		h := s.handles[id]
 		handles[h.node] = append(handles[h.node], h.state())
 	}
-	room := maxOrphanBytes
+	room, pathRoom := maxOrphanBytes, maxPathBytes
 	for _, id := range slices.Sorted(maps.Keys(s.nodes)) {
 		n := s.nodes[id]
 		saved := NodeState{ID: id, Volume: n.volume.index, Lookups: n.lookups, Handles: handles[n]}
 		n.describe(&saved, room)
-		room -= len(saved.Data)
+		if len(saved.Path) > pathRoom {
+			saved.Path = nil
+		}
+		room, pathRoom = room-len(saved.Data), pathRoom-len(saved.Path)
 		state.Nodes = append(state.Nodes, saved)
 	}
 	return state

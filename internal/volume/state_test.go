@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"os"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -44,6 +45,24 @@ func TestOpenFilesSurviveSleep(t *testing.T) {
 	}
 	if mode := must(os.Stat(dir + "/object"))(t).Mode(); mode != 0o444 {
 		t.Errorf("a wake changed a mode to %v", mode)
+	}
+}
+
+func TestStateIsBounded(t *testing.T) {
+	g := mount(t, folder(t))
+	dir := g.walk("0")
+	for range 14 {
+		dir = ask[entryOut](g, opMkdir, dir, mkdirIn{Mode: 0o700}, strings.Repeat("d", maxName)).Node
+	}
+	for i := range 700 {
+		g.want(nil, g.do(opSymlink, dir, strconv.Itoa(i), "target"))
+	}
+	var size int
+	for _, n := range g.server.State().Nodes {
+		size += len(n.Path)
+	}
+	if size > maxPathBytes || size < maxPathBytes/2 {
+		t.Errorf("the state has %d bytes of paths", size)
 	}
 }
 
