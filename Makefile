@@ -12,9 +12,9 @@ MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := build
 .DELETE_ON_ERROR:
 
-programs := bin/vmmctl bin/agentmem $(addprefix libexec/torpor/torpor-,vm keeper init rig trace)
+programs := bin/vmmctl bin/agentmem bin/teammem $(addprefix libexec/torpor/torpor-,vm keeper init rig trace)
 data := share/torpor/userland.cpio share/torpor/VERSION
-tags := kvm,linuxguest,rig,cluster,soak
+tags := kvm,linuxguest,rig,backends,cluster,soak
 
 # Runs a command on a host that can run Linux guests: this one, or else the rig.
 on_linux_host := scripts/on-linux-host

@@ -2,7 +2,6 @@ package rootfs
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -29,34 +28,36 @@ type image struct {
 	layers []opener // lowest first
 }
 
-// addImage takes ref for a path if that exists or it looks like nothing else,
-// so that a mistyped path is never sent to a registry.
 func (t *tree) addImage(ref string) (Config, error) {
-	path, tag := ref, ""
-	if _, err := os.Stat(ref); err != nil {
-		path, tag, _ = strings.Cut(ref, ":")
-	}
-	info, err := os.Stat(path)
-	if err == nil && (!info.IsDir() || isLayout(path) || looksLikePath(path)) {
-		files, err := openFiles(t.ctx, path)
-		if err != nil {
-			return Config{}, err
-		}
-		defer files.Close()
-		img, err := localImage(files, tag)
+	path, tag, isLocal := localPath(ref)
+	if !isLocal {
+		img, err := t.remoteImage(ref)
 		if err != nil {
 			return Config{}, err
 		}
 		return t.addLayers(img)
 	}
-	if looksLikePath(path) {
-		return Config{}, errors.Unwrap(err)
+	files, err := openFiles(t.ctx, path)
+	if err != nil {
+		return Config{}, err
 	}
-	img, err := t.remoteImage(ref)
+	defer files.Close()
+	img, err := localImage(files, tag)
 	if err != nil {
 		return Config{}, err
 	}
 	return t.addLayers(img)
+}
+
+// localPath tells PATH[:TAG] from a registry reference. A mistyped ./path is not
+// sent to a registry, and a file or folder that happens to be called python does
+// not hide python:3.12.
+func localPath(ref string) (path, tag string, ok bool) {
+	if info, err := os.Stat(ref); err == nil && (!info.IsDir() || isLayout(ref)) {
+		return ref, "", true
+	}
+	path, tag, _ = strings.Cut(ref, ":")
+	return path, tag, looksLikePath(path) || isLayout(path)
 }
 
 func looksLikePath(s string) bool {

@@ -149,3 +149,18 @@ func FuzzSavedImage(f *testing.F) {
 		}
 	})
 }
+
+func TestPathOrReference(t *testing.T) {
+	t.Chdir(t.TempDir())
+	must(0, os.Mkdir("node", 0o755))
+	must(0, os.WriteFile("python", nil, 0o644))
+	must(layout.Write("out", empty.Index))
+	for ref, want := range map[string]bool{
+		"node": false, "python:3.12": false, "localhost:5000/app": false,
+		"python": true, "./python:3.12": true, "out": true, "out:v1": true, "./absent": true, "absent.tar.gz": true,
+	} {
+		if _, _, got := localPath(ref); got != want {
+			t.Errorf("%q is taken for a path: %v", ref, got)
+		}
+	}
+}
