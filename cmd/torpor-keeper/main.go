@@ -53,7 +53,7 @@ func keep(ctx context.Context, dir string) error {
 	if !ok {
 		return errors.Join(errors.New("no socket was inherited"), err)
 	}
-	home, err := open(sandbox.Config{Home: dir})
+	home, err := open(sandbox.Config{Home: dir, Remote: keeper.RemoteConfig})
 	if err != nil {
 		return err
 	}
@@ -82,6 +82,11 @@ func serve(ctx context.Context, options string) error {
 	if err != nil {
 		return err
 	}
+	program, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	go keeperctl.Pin(ctx, home.Dir(), program)
 	return server.Serve(ctx, listener, server.Config{Home: home, Policy: opts.Policy, Token: token, Log: log})
 }
 

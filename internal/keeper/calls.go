@@ -11,6 +11,7 @@ import (
 	"golang.org/x/net/netutil"
 	"golang.org/x/time/rate"
 
+	"github.com/torpor/torpor/internal/hostmem"
 	"github.com/torpor/torpor/sandbox"
 )
 
@@ -33,6 +34,7 @@ const (
 func (k *keeper) serveCalls(calls net.Listener, s *sandbox.Sandbox, info sandbox.Info) {
 	mux := http.NewServeMux()
 	mux.Handle("POST /v1/snapshot", &snapshotCall{k, s, info, rate.NewLimiter(snapshotRate, snapshotBurst)})
+	mux.Handle("/", k.memory.Handler(hostmem.Caller{Sandbox: info.Name, Lineage: info.Lineage}))
 	server := &http.Server{
 		Handler: mux, MaxHeaderBytes: maxCallHeader, ReadTimeout: callTimeout,
 		ErrorLog: slog.NewLogLogger(k.Log.Handler(), slog.LevelError),

@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/hostmem"
 	"github.com/torpor/torpor/internal/keeper/keeperctl"
 	"github.com/torpor/torpor/internal/network"
 	"github.com/torpor/torpor/sandbox"
@@ -46,6 +47,7 @@ type keeper struct {
 	Config
 	ctx     context.Context
 	remotes remotes
+	memory  *hostmem.Host
 
 	mu     sync.Mutex // for the fields below it, and each guest's users
 	guests map[string]*guest
@@ -56,6 +58,8 @@ type keeper struct {
 func Run(ctx context.Context, config Config) error {
 	ctx, cancel := context.WithCancel(ctx)
 	k := &keeper{Config: config, ctx: ctx, guests: map[string]*guest{}}
+	k.memory = hostmem.New(filepath.Join(k.Home.Dir(), hostmem.Folder), k.Log)
+	defer k.memory.Close()
 	defer k.Listener.Close()
 	defer k.letGo()
 	defer cancel()
@@ -150,6 +154,10 @@ func (k *keeper) answer(conn net.Conn) {
 	case err != nil:
 	case request.Version != keeperctl.Version:
 		err = fmt.Errorf("the running keeper speaks version %d, not %d: end process %d", keeperctl.Version, request.Version, os.Getpid())
+	case request.Stay:
+		if err = conn.SetReadDeadline(time.Time{}); err == nil {
+			_, _ = io.Copy(io.Discard, conn) // However it ends, the caller is gone.
+		}
 	case request.Remote != nil:
 		err = k.answerRemote(conn, request.Name, request.Remote)
 	case request.Name != "":

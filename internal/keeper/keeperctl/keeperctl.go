@@ -45,6 +45,8 @@ const MaxMessage = 64 << 10
 type Request struct {
 	Version int    `json:"version"`
 	Name    string `json:"name"`
+	// Stay asks the keeper not to answer, nor to leave, until the connection is closed.
+	Stay bool `json:"stay,omitempty"`
 	// Remote, if set, asks for something else.
 	Remote *RemoteRequest `json:"remote,omitempty"`
 }
