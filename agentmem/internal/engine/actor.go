@@ -51,13 +51,23 @@ func (a *actor) mayAdminister(action string) error {
 	return nil
 }
 
-// sees reports whether a read in this scope includes quarantined records.
-// Background work always does, or it could not recall its own notes.
-func (a *actor) sees(s api.Scope) (bool, error) {
-	if s.Untrusted && a.tokenless() {
-		return false, api.ErrDenied.Errorf("reading untrusted records needs a session, which then carries the taint: see agentmem session open")
+// sight is what a read includes of the quarantine unless it asks for more.
+// Background work sees all of it, or it could not recall its earlier notes. A
+// tainted session sees its own versions of a key, or it would resume from a stale one.
+func (a *actor) sight() ledger.Sight {
+	if a.trusted() {
+		return ledger.Sight{}
 	}
-	return s.Untrusted || a.Kind == api.Background, nil
+	return ledger.Sight{All: a.Kind == api.Background, Session: a.ID}
+}
+
+func (a *actor) sees(s api.Scope) (ledger.Sight, error) {
+	if s.Untrusted && a.tokenless() {
+		return ledger.Sight{}, api.ErrDenied.Errorf("reading untrusted records needs a session, which then carries the taint: see agentmem session open")
+	}
+	sight := a.sight()
+	sight.All = sight.All || s.Untrusted
+	return sight, nil
 }
 
 func (a *actor) name(key string, checkpoint bool) ledger.Name {
@@ -177,7 +187,7 @@ func (e *Engine) hand(ctx context.Context, a *actor, memories []api.Memory) erro
 	var x ledger.Exposure
 	for i := range memories {
 		m := &memories[i]
-		own := m.Provenance.Session == a.ID && a.Kind == api.Background
+		own := m.Provenance.Session == a.ID && !a.trusted()
 		if (!m.Trusted() || m.Provenance.Sandbox != "") && !own {
 			x.Tainted = x.Tainted || !m.Trusted()
 			x.Origins = append(x.Origins, m.Provenance.Origins...)

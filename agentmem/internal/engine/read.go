@@ -89,8 +89,8 @@ func (e *Engine) get(ctx context.Context, c Caller, l api.Lookup) (api.Memory, e
 		found, err = e.readTeam(ctx, c, l.Scope, hostapi.Read{Key: l.Key, Checkpoint: l.Checkpoint, Version: l.Version})
 	default:
 		found, err = e.read(ctx, c, func(tx ledger.Tx, a *actor) (out api.Memories, err error) {
-			untrusted, err := a.sees(l.Scope)
-			if r := version(tx, a.name(l.Key, l.Checkpoint), l.Version, untrusted); r != nil {
+			sight, err := a.sees(l.Scope)
+			if r := version(tx, a.name(l.Key, l.Checkpoint), l.Version, sight); r != nil {
 				e.use(a, r)
 				out.Memories = append(out.Memories, r.Memory)
 			}
@@ -106,12 +106,12 @@ func (e *Engine) get(ctx context.Context, c Caller, l api.Lookup) (api.Memory, e
 	return found.Memories[0], e.flushManyUses(ctx)
 }
 
-func version(tx ledger.Tx, n ledger.Name, v int64, untrusted bool) *ledger.Record {
+func version(tx ledger.Tx, n ledger.Name, v int64, sight ledger.Sight) *ledger.Record {
 	if v == 0 {
-		return tx.Current(n, untrusted)
+		return tx.Current(n, sight)
 	}
 	for r := range tx.Versions(n, v-1) {
-		if r.Version == v && (untrusted || r.Trusted()) {
+		if r.Version == v && sight.Shows(r) {
 			return r
 		}
 		break
@@ -135,13 +135,13 @@ func (e *Engine) history(ctx context.Context, c Caller, h historyRequest) (api.M
 		return api.Memories{}, err
 	}
 	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (api.Memories, error) {
-		untrusted, err := a.sees(h.Scope)
+		sight, err := a.sees(h.Scope)
 		if err != nil {
 			return api.Memories{}, err
 		}
 		return page(h.Page, func(yield func(*ledger.Record) bool) {
 			for r := range tx.Versions(a.name(h.Key, h.Checkpoint), after) {
-				if (untrusted || r.Trusted()) && !yield(r) {
+				if sight.Shows(r) && !yield(r) {
 					return
 				}
 			}
@@ -154,13 +154,13 @@ func (e *Engine) list(ctx context.Context, c Caller, l api.Listing) (api.Memorie
 		return api.Memories{}, errLocalOnly
 	}
 	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (api.Memories, error) {
-		untrusted, err := a.sees(l.Scope)
+		sight, err := a.sees(l.Scope)
 		if err != nil {
 			return api.Memories{}, err
 		}
 		return page(l.Page, func(yield func(*ledger.Record) bool) {
 			for n := range tx.Names(a.name(l.Prefix, l.Checkpoint), l.After, l.Reverse) {
-				r := tx.Current(n, untrusted)
+				r := tx.Current(n, sight)
 				if r == nil {
 					continue
 				}
@@ -249,7 +249,7 @@ func (e *Engine) export(ctx context.Context, c Caller, p api.Page) (api.Memories
 	return e.read(ctx, c, func(tx ledger.Tx, a *actor) (api.Memories, error) {
 		return page(p, func(yield func(*ledger.Record) bool) {
 			for r := range tx.Memories(a.Principal, after) {
-				if (r.Trusted() || a.tokenless() || a.Kind == api.Background) && !yield(r) {
+				if (a.tokenless() || a.sight().Shows(r)) && !yield(r) {
 					return
 				}
 			}

@@ -88,12 +88,12 @@ func (e *Engine) recallLocal(ctx context.Context, c Caller, scope api.Scope, s s
 	if err != nil {
 		return api.Memories{}, err
 	}
-	untrusted, err := a.sees(scope)
+	sight, err := a.sees(scope)
 	if err != nil {
 		return api.Memories{}, err
 	}
 	shelves := []ledger.Shelf{{Principal: a.Principal, Trusted: true}}
-	if untrusted {
+	if sight.All {
 		shelves = append(shelves, ledger.Shelf{Principal: a.Principal})
 	}
 	var notes []string

@@ -44,7 +44,7 @@ func (e *Engine) write(ctx context.Context, c Caller, w api.Write) (out api.Writ
 		}
 		if w.IfVersion != nil {
 			var have int64
-			if current := tx.Current(a.name(w.Key, w.Kind == api.Checkpoint), !a.trusted()); current != nil {
+			if current := tx.Current(a.name(w.Key, w.Kind == api.Checkpoint), a.sight()); current != nil {
 				have = current.Version
 			}
 			if have != *w.IfVersion {

@@ -177,7 +177,7 @@ func (tx Tx) erase(seq int64) {
 	tx.sql.Exec(`UPDATE records SET summary = 0 WHERE summary = ? AND summary != 0`, seq)
 	tx.sql.Exec(`UPDATE events SET text = NULL WHERE seq = ?`, seq)
 	if r.live && r.Trusted() && r.Key != "" {
-		if older := tx.Current(r.Name(), false); older != nil {
+		if older := tx.Current(r.Name(), Sight{}); older != nil {
 			tx.index(older)
 		}
 	}

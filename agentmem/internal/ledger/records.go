@@ -85,23 +85,32 @@ func (tx Tx) Repeat(fingerprint []byte) *Record {
 	return tx.first(`SELECT seq FROM records WHERE fingerprint = ?`, fingerprint)
 }
 
-// Current returns the latest trusted version of a name, or the latest of any
-// trust, or nil.
-func (tx Tx) Current(n Name, untrusted bool) *Record {
-	var best, bestSince int64
-	for _, trusted := range []bool{true, false} {
-		if !trusted && !untrusted {
-			break
-		}
-		for row := range tx.sql.Query(`SELECT seq, since FROM records WHERE `+named+` AND trusted = ? ORDER BY since DESC LIMIT 1`,
-			n.Principal, n.Checkpoint, n.Key, trusted) {
-			var seq, since int64
-			if row.Scan(&seq, &since); since > bestSince {
-				best, bestSince = seq, since
-			}
+// A Sight says which quarantined versions a reader sees: all of them, or those
+// of one session. The zero Sight sees none.
+type Sight struct {
+	All     bool
+	Session string
+}
+
+// Shows reports whether the reader sees a record.
+func (s Sight) Shows(r *Record) bool {
+	return r.Trusted() || s.All || r.Provenance.Session == s.Session
+}
+
+// Current returns the latest version of a name that a reader sees, or nil.
+func (tx Tx) Current(n Name, s Sight) *Record {
+	var seq, since int64
+	for row := range tx.sql.Query(`SELECT seq, since FROM records WHERE `+named+` AND trusted = 1 ORDER BY since DESC LIMIT 1`,
+		n.Principal, n.Checkpoint, n.Key) {
+		row.Scan(&seq, &since)
+	}
+	if s != (Sight{}) {
+		for row := range tx.sql.Query(`SELECT seq FROM records WHERE `+named+` AND trusted = 0 AND since > ? AND (? OR session = ?)
+			ORDER BY since DESC LIMIT 1`, n.Principal, n.Checkpoint, n.Key, since, s.All, s.Session) {
+			row.Scan(&seq)
 		}
 	}
-	return tx.Record(best)
+	return tx.Record(seq)
 }
 
 // LastVersion returns the highest version of a name, whatever its trust.

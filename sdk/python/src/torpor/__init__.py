@@ -1,0 +1,1 @@
+"""Clients for Torpor: `torpor.sandbox` on the host, and `torpor.agentmem` for an agent."""
