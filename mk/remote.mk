@@ -7,10 +7,15 @@ test-s3: ## One round trip through SeaweedFS's S3
 		go test -count=1 -tags s3 -run 'TestRoundTrip|TestLifeOfAName' $(TESTFLAGS) ./snapshot/remote
 
 tags := $(tags),s3
-cluster_packages = $(filter-out ./e2e/,$(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*cluster' .))))
+cluster_packages = $(filter-out ./e2e/ ./examples/%,$(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*cluster' .))))
 
 test-cluster: host ## The tests of several hosts, against real servers
 	@set -e; tools=$$(scripts/need-conda seaweedfs); export PATH="$$tools:$$PATH"; set -x; \
 	go test -count=1 -tags s3 $(TESTFLAGS) ./snapshot/remote; \
 	$(if $(cluster_packages),go test -count=1 -p 1 -tags kvm$(comma)cluster -timeout 30m -v -run Cluster $(TESTFLAGS) $(cluster_packages);) \
 	$(go_test_on_linux_host) -tags linuxguest,cluster -timeout 60m -v -run Cluster $(TESTFLAGS) ./e2e
+
+.PHONY: bench-remote
+bench-remote: build ## Time a wake from S3 against a pull and a restore
+	tools=$$(scripts/need-conda seaweedfs) && PATH="$$tools:$$PATH" \
+		go test -tags kvm,cluster -run '^$$' -bench RemoteWake -benchtime 3x -timeout 30m $(TESTFLAGS) ./e2e/hosts

@@ -1,0 +1,134 @@
+//go:build cluster
+
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"go.temporal.io/sdk/client"
+
+	"github.com/torpor/torpor/internal/clustertest"
+	"github.com/torpor/torpor/internal/probe"
+	"github.com/torpor/torpor/sandbox"
+)
+
+const (
+	workerEnv = "TORPOR_TEST_WORKER"
+	// The tests have a network to themselves, so the port is free.
+	address = "127.0.0.1:7233"
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(workerEnv) != "" {
+		main()
+		return
+	}
+	clustertest.Main(m)
+}
+
+func startTemporal(t *testing.T) (c client.Client) {
+	clustertest.Start(t, []string{"HOME=" + t.TempDir()}, "temporal", "server", "start-dev", "--ip", "127.0.0.1", "--headless",
+		"--dynamic-config-value", "frontend.enableServerVersionCheck=false")
+	clustertest.Eventually(t, "Temporal answers", func() (err error) {
+		c, err = client.Dial(client.Options{HostPort: address})
+		return err
+	})
+	t.Cleanup(c.Close)
+	return c
+}
+
+func startWorker(t *testing.T, home *sandbox.Home, remote string) (kill func()) {
+	return clustertest.Start(t, []string{workerEnv + "=1", "VMMCTL_HOME=" + home.Dir()}, "/proc/self/exe", "-temporal", address, "-remote", remote)
+}
+
+func begin(t *testing.T, c client.Client, task Task) (run client.WorkflowRun) {
+	clustertest.Eventually(t, "the workflow starts", func() (err error) {
+		run, err = c.ExecuteWorkflow(t.Context(), client.StartWorkflowOptions{TaskQueue: taskQueue}, Approval, task)
+		return err
+	})
+	return run
+}
+
+func awaitProposal(t *testing.T, c client.Client, run client.WorkflowRun) {
+	clustertest.Eventually(t, "it waits for a decision", func() error {
+		var proposal *string
+		answer, err := c.QueryWorkflow(t.Context(), run.GetID(), "", proposalQuery)
+		if err == nil {
+			err = answer.Get(&proposal)
+		}
+		if err == nil && proposal == nil {
+			err = errors.New("no proposal")
+		}
+		return err
+	})
+}
+
+func result(t *testing.T, run client.WorkflowRun) (outcome Outcome, err error) {
+	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)
+	defer cancel()
+	err = run.Get(ctx, &outcome)
+	return outcome, err
+}
+
+func wantSandboxes(t *testing.T, home *sandbox.Home, url string, onRemote int) {
+	t.Helper()
+	r, err := home.Remote(url)
+	clustertest.Check(t, err)
+	defer r.Close()
+	there, remoteErr := r.Sandboxes(t.Context())
+	here, err := home.List(t.Context())
+	clustertest.Check(t, errors.Join(err, remoteErr))
+	if len(here) != 0 || len(there) != onRemote {
+		t.Fatalf("the host has %+v and the remote %+v", here, there)
+	}
+}
+
+func TestClusterApproval(t *testing.T) {
+	const first, pages, seed = 2000, 3000, 7
+	remote, c := clustertest.Remote(t), startTemporal(t)
+	task := Task{Template: "probe",
+		Prepare: strings.Fields(fmt.Sprint("fill ", first, pages, seed)), Apply: strings.Fields(fmt.Sprint("sum ", first, pages))}
+	doomed := clustertest.Host(t)
+	kill := startWorker(t, doomed, remote)
+	run := begin(t, c, task)
+	awaitProposal(t, c, run)
+	wantSandboxes(t, doomed, remote, 1)
+
+	// The worker is killed in the wait, and the decision comes while there is no other.
+	kill()
+	clustertest.Check(t, c.SignalWorkflow(t.Context(), run.GetID(), "", decisionSignal, true))
+	successor := clustertest.Host(t)
+	startWorker(t, successor, remote)
+	outcome, err := result(t, run)
+	clustertest.Check(t, err)
+	ram := make([]byte, pages*probe.PageSize)
+	for i := range pages {
+		probe.Pattern(ram[i*probe.PageSize:][:probe.PageSize], uint32(first+i), seed)
+	}
+	if want := (Outcome{true, fmt.Sprintln(probe.Checksum(0, ram))}); outcome != want {
+		t.Errorf("got %+v, want %+v", outcome, want)
+	}
+	wantSandboxes(t, successor, remote, 0)
+
+	t.Run("refused", func(t *testing.T) {
+		run := begin(t, c, task)
+		clustertest.Check(t, c.SignalWorkflow(t.Context(), run.GetID(), "", decisionSignal, false))
+		if outcome, err := result(t, run); err != nil || outcome != (Outcome{}) {
+			t.Errorf("got %+v, %v", outcome, err)
+		}
+		wantSandboxes(t, successor, remote, 0)
+	})
+	t.Run("failed", func(t *testing.T) {
+		_, err := result(t, begin(t, c, Task{Template: "probe", Prepare: []string{"no-such-command"}}))
+		if err == nil || !strings.Contains(err.Error(), "no-such-command") {
+			t.Errorf("got %v", err)
+		}
+		wantSandboxes(t, successor, remote, 0)
+	})
+}
