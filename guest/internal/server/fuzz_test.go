@@ -46,7 +46,7 @@ func FuzzServe(f *testing.F) {
 		p := &process{
 			id: "p", detached: true, launched: make(chan struct{}),
 			log:   outlog.New(outlog.Config{Retain: 1 << 10, Window: 4}),
-			input: &input{w: scripted{Writer: io.Discard}},
+			input: newInput(scripted{Writer: io.Discard}),
 			kill:  func(syscall.Signal) error { return nil },
 		}
 		close(p.launched)

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"errors"
 	"io"
 	"slices"
 	"sync"
@@ -11,46 +12,87 @@ import (
 // maxWriters is how many writers' offsets an input remembers.
 const maxWriters = 64
 
+var errResent = errors.New("the input was sent again on another connection")
+
 // An input is a process's standard input. It takes each byte once, however
 // often a broken connection makes the host send it.
 type input struct {
-	// mu is held while a write waits for the process, so a resent piece waits
-	// behind its first copy and then finds itself taken.
+	w io.WriteCloser
+
 	mu      sync.Mutex
-	w       io.WriteCloser // guarded by mu; nil once closed
-	writers []writer       // guarded by mu; the most recent is last
+	changed sync.Cond
+	busy    bool      // guarded by mu; a write is waiting for the process
+	closed  bool      // guarded by mu
+	writers []*writer // guarded by mu; the newest is last
 }
 
-type writer struct{ token, offset uint64 }
+type writer struct {
+	token  uint64
+	taken  uint64
+	latest *wire.Input
+}
+
+func newInput(w io.WriteCloser) *input {
+	in := &input{w: w}
+	in.changed.L = &in.mu
+	return in
+}
 
 // write reports whether the input is closed.
 func (in *input) write(piece *wire.Input) (closed bool, err error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	if in.w == nil {
+	// A piece that the process will not read is sent again after every sleep.
+	// Only the latest copy waits, or they would pile up.
+	from := in.writer(piece.Writer)
+	from.latest = piece
+	defer func() {
+		if from.latest == piece {
+			from.latest = nil
+		}
+		in.changed.Broadcast()
+	}()
+	in.changed.Broadcast()
+	for in.busy {
+		if in.changed.Wait(); from.latest != piece {
+			return false, errResent
+		}
+	}
+	if in.closed {
 		return true, nil
 	}
-	var taken uint64
-	i := slices.IndexFunc(in.writers, func(w writer) bool { return w.token == piece.Writer })
-	if i >= 0 {
-		taken = in.writers[i].offset
+	if piece.Offset > from.taken {
+		return false, wire.Errorf(wire.ErrFailed, "the process has had %d bytes of input, not %d", from.taken, piece.Offset)
 	}
-	if piece.Offset > taken {
-		return false, wire.Errorf(wire.ErrFailed, "the process has had %d bytes of input, not %d: was its sandbox rolled back?", taken, piece.Offset)
-	}
-	if i >= 0 || len(in.writers) == maxWriters {
-		in.writers = slices.Delete(in.writers, max(i, 0), max(i, 0)+1)
-	}
-	fresh := piece.Data[min(taken-piece.Offset, uint64(len(piece.Data))):]
-	in.writers = append(in.writers, writer{piece.Writer, taken + uint64(len(fresh))})
+	fresh := piece.Data[min(from.taken-piece.Offset, uint64(len(piece.Data))):]
+	from.taken += uint64(len(fresh))
 
-	var refused error
-	if len(fresh) > 0 {
-		_, refused = in.w.Write(fresh)
+	in.busy = true
+	in.mu.Unlock()
+	closed = in.deliver(fresh, piece.EOF)
+	in.mu.Lock()
+	in.busy, in.closed = false, closed
+	return closed, nil
+}
+
+// writer finds or adds a writer. It needs mu held.
+func (in *input) writer(token uint64) *writer {
+	if i := slices.IndexFunc(in.writers, func(w *writer) bool { return w.token == token }); i >= 0 {
+		return in.writers[i]
 	}
-	if refused != nil || piece.EOF {
+	w := &writer{token: token}
+	in.writers = append(in.writers[max(len(in.writers)+1-maxWriters, 0):], w)
+	return w
+}
+
+func (in *input) deliver(data []byte, last bool) (closed bool) {
+	if len(data) > 0 {
+		if _, err := in.w.Write(data); err != nil {
+			last = true // The process has closed its end.
+		}
+	}
+	if last {
 		in.w.Close()
-		in.w = nil
 	}
-	return in.w == nil, nil
+	return last
 }

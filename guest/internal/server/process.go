@@ -69,9 +69,9 @@ func (s *Server) launchCommand(p *process, spec wire.Spec) error {
 		p.resize = streams.resize
 	}
 	if spec.Stdin && spec.TTY {
-		p.input = &input{w: &terminalInput{master: streams.stdin}}
+		p.input = newInput(&terminalInput{master: streams.stdin})
 	} else if spec.Stdin {
-		p.input = &input{w: streams.stdin}
+		p.input = newInput(streams.stdin)
 	}
 	go func() { s.finish(p, wire.End{Exit: supervise(running, streams, p.log, spec.Timeout)}) }()
 	return nil

@@ -134,3 +134,19 @@ func TestDialerErrorEndsAnAttach(t *testing.T) {
 	equal(t, "error", err, os.ErrProcessDone)
 	equal(t, "offset", exit.Offset, 2)
 }
+
+func TestUnreadInputDoesNotPileUp(t *testing.T) {
+	g := newGuest(t)
+	spec := wire.Spec{Args: []string{"sleep", "600"}, Stdin: true, Detached: true}
+	piece := &wire.Input{ID: g.start(spec), Writer: 1, Data: noise(wire.MaxData)}
+	hungUp := make(chan error, 10)
+	for range cap(hungUp) {
+		stream, err := g.dial(g.ctx)
+		check(t, err)
+		conn := wire.NewConn(stream)
+		check(t, conn.Send(piece))
+		go func() { _, err := conn.Receive(); hungUp <- err }()
+	}
+	// One copy is being written, and the latest waits behind it.
+	g.until("the other copies are dropped", func() bool { return len(hungUp) >= cap(hungUp)-2 })
+}

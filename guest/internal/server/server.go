@@ -174,6 +174,10 @@ func (s *Server) feed(piece *wire.Input) (wire.Message, error) {
 		return &wire.Accepted{Closed: true}, nil
 	}
 	closed, err := p.input.write(piece)
+	if err == errResent {
+		// Hang up without a verdict: if this was the live copy after all, it will come again.
+		return nil, nil
+	}
 	return &wire.Accepted{Closed: closed}, err
 }
 

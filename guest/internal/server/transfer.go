@@ -25,7 +25,7 @@ func (s *Server) launchTransfer(p *process, transfer wire.Transfer) error {
 	defaults := *s.defaults.Load()
 	transfer.Path = child.Absolute(transfer.Path, defaults)
 	in, feed := io.Pipe()
-	p.input = &input{w: feed}
+	p.input = newInput(feed)
 	p.kill = func(syscall.Signal) error {
 		p.log.Discard()
 		return feed.CloseWithError(errCancelled)
