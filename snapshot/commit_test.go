@@ -103,6 +103,21 @@ func TestExtentsCoverScatteredWrites(t *testing.T) {
 	}
 }
 
+func TestAlignedBlockLiesInOneFrame(t *testing.T) {
+	s := newStore(t)
+	info, _ := begin(t, s, "", nil).reset("ram", mib).write("ram", 13, random(1, 99)...).commit(t, Meta{})
+	img, err := s.Load(info.ID)
+	check(t, err)
+	defer img.Close()
+	ram, _ := img.Reader().Space("ram")
+	check(t, ram.Walk(16, 112, frames.Visitor{Page: func(page int64, ref frames.Ref) error {
+		if int64(ref.Slot) != page%frames.FramePages {
+			t.Errorf("page %d is page %d of its frame", page, ref.Slot)
+		}
+		return nil
+	}}))
+}
+
 func TestUnalignedReads(t *testing.T) {
 	s := newStore(t)
 	const size = 65*PageSize + 100

@@ -52,7 +52,7 @@ func (s *Store) install(ctx context.Context, src Source, drafts []*draft) (Info,
 
 // Link adds a snapshot without copying it. Its packs, except those that the
 // store has, are then read through Store.Fetch, which is given the JSON value
-// remote. So are its descendants', until Install is called for them.
+// remote. So are its descendants', until Install or Complete is called.
 func (s *Store) Link(ctx context.Context, src Source, remote json.RawMessage) (Info, error) {
 	return s.receive(ctx, src, func(r record, reader *frames.Reader) error {
 		if s.isWhole(r) {
@@ -71,6 +71,20 @@ func (s *Store) Link(ctx context.Context, src Source, remote json.RawMessage) (I
 		}
 		return named(r.id(), s.saveOrigin(r, o))
 	})
+}
+
+// Complete copies into the store the part of a snapshot that is on a remote.
+func (s *Store) Complete(ctx context.Context, id ID) (Info, error) {
+	img, err := s.Load(id)
+	if err != nil {
+		return Info{}, err
+	}
+	defer img.Close()
+	src := Source{Manifest: img.Manifest, Unlisted: true} // one that is listed stays so
+	for _, f := range img.Packs {
+		src.Packs = append(src.Packs, frames.Source(f))
+	}
+	return s.Install(ctx, src)
 }
 
 // isWhole reports whether the store has r, with no part on a remote.

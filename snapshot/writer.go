@@ -190,8 +190,14 @@ func (w *Writer) WriteAt(space string, p []byte, off int64) error {
 		if err != nil {
 			return err
 		}
-		page := off / PageSize
+		page, end := off/PageSize, (off+int64(len(p)))/PageSize
 		for data := range slices.Chunk(p, PageSize) {
+			// A fault loads an aligned block, which should lie in one frame.
+			if page%frames.FramePages == 0 && page+frames.FramePages <= end {
+				if err := w.packer.endFrame(); err != nil {
+					return err
+				}
+			}
 			if len(data) < PageSize {
 				data = slices.Concat(data, zeroPage[len(data):])
 			}

@@ -121,7 +121,7 @@ func testRace(t *testing.T, p place) {
 
 func testCutOff(t *testing.T, p place) {
 	a, b, cut := twoHosts(t, p, nil)
-	a.config.LeaseTTL, a.config.Timeout = 3*time.Second, 5*time.Second
+	a.config.LeaseTTL, a.config.Timeout = 8*time.Second, 5*time.Second
 	s := a.box(64 * mib)
 	published := scribble(t, s, 1)
 	a.send(s)
@@ -182,7 +182,7 @@ func testRemoteIsDown(t *testing.T, p place) {
 
 func TestForcedTakeoverStopsTheVM(t *testing.T) {
 	a, b, _ := twoHosts(t, folder, nil)
-	a.config.LeaseTTL = 3 * time.Second
+	a.config.LeaseTTL = 10 * time.Second
 	a.send(a.box(64 * mib))
 	stale := a.take()
 	_, err := b.tryTake(true)

@@ -36,11 +36,12 @@ type remotes struct {
 }
 
 func (k *keeper) answerRemote(conn net.Conn, name string, request *keeperctl.RemoteRequest) (err error) {
-	remoteConfigs.Store(request.Config.URL, request.Config)
 	var sockets []*os.File
 	if name == "" {
+		remoteConfigs.LoadOrStore(request.Config.URL, request.Config)
 		sockets, err = k.servePacks(request)
 	} else {
+		remoteConfigs.Store(request.Config.URL, request.Config) // these have just been seen to work
 		err = k.holdLease(name, request)
 	}
 	err = errors.Join(err, keeperctl.SendFiles(conn.(*net.UnixConn), sockets))

@@ -134,7 +134,7 @@ func TestDelayedPublishIsFenced(t *testing.T) {
 
 func TestKeepNoticesATakeover(t *testing.T) {
 	c := newPlace(t)
-	c.LeaseTTL = 2 * time.Second
+	c.LeaseTTL = time.Hour
 	a, b := newHost(t, c), newHost(t, c)
 	a.publishNew("box", a.first(page))
 	lease := a.acquire(Claim{Name: "box"})

@@ -93,8 +93,12 @@ func TestLinkedSnapshotLivesLikeAnyOther(t *testing.T) {
 	check(t, err)
 	check(t, elsewhere.read(child))
 
+	unpushed := b.commit(child, 0, noise(page))
+	_, err = b.store.Complete(t.Context(), unpushed.id)
+	check(t, err)
 	check(t, img.Close())
 	check(t, b.pager.Close())
+	check(t, b.read(unpushed))
 	wantError(t, b.read(child), nil, string(child.id), "only on a remote")
 	b.pull(child)
 }
