@@ -43,7 +43,7 @@ type Pager struct {
 	stopped chan struct{}
 
 	// mu is shared by those who install pages: if two meet at one, the kernel takes only the first.
-	// It is held alone to forget pages, and to change err and faults.
+	// It is held alone to replace pages, and to change err and faults.
 	mu      sync.RWMutex
 	missing bitmap.Set // pages that have yet to be filled
 	err     error      // why nothing more can be loaded
@@ -228,11 +228,16 @@ func (p *Pager) record(first, end int64) {
 	}
 }
 
-// forget stops serving pages that are about to be discarded.
-func (p *Pager) forget(first, n int64) {
+// replace stops serving pages once remap has given them other memory. Until then they must
+// count as missing, or Go code could touch one and fault.
+func (p *Pager) replace(first, n int64, remap func() error) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if err := remap(); err != nil {
+		return err
+	}
 	p.missing.Remove(first, n)
+	return nil
 }
 
 // Faulted returns the first pages that were loaded on demand, in order, up to 128 MiB of them.

@@ -173,17 +173,20 @@ func (r *RAM) discard(off, n int64) error {
 		return nil
 	}
 	first, count := start/PageSize, (end-start)/PageSize
+	remap := func() error {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		// MADV_DONTNEED would bring back a file's bytes, or fault into the Pager. A new mapping is zeros.
+		if err := r.remap(Extent{start, end - start}, -1); err != nil {
+			return err
+		}
+		r.changes.Zeroed.Add(first, count)
+		return nil
+	}
 	if r.pager != nil {
-		r.pager.forget(first, count)
+		return r.pager.replace(first, count, remap)
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	// MADV_DONTNEED would bring back a file's bytes, or fault into the Pager. A new mapping is zeros.
-	if err := r.remap(Extent{start, end - start}, -1); err != nil {
-		return err
-	}
-	r.changes.Zeroed.Add(first, count)
-	return nil
+	return remap()
 }
 
 // Changes returns, and forgets, what the host did to RAM since the last call.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/agent"
+	"github.com/torpor/torpor/internal/keeper/keeperctl"
 	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/internal/wire"
 )
@@ -40,17 +41,31 @@ func (s *Sandbox) agent(w waking) *agent.Client {
 			return nil, invalid{fmt.Errorf("%s holds the probe guest, which has no processes and no files", s.name)}
 		}
 		err = r.use(ctx, func() error {
-			unix, err := s.dir.Dial(ctx, wire.AgentPort)
-			if err == nil {
-				conn = unix
+			unix, noKeeper, err := s.dir.Dial(ctx, wire.AgentPort)
+			if err != nil {
+				return err
 			}
-			return err
+			if conn = unix; noKeeper && w != neverWake {
+				s.callKeeper(ctx)
+			}
+			return nil
 		})
 		if err != nil && conn != nil {
 			return nil, errors.Join(err, conn.Close())
 		}
 		return conn, err
 	})
+}
+
+// callKeeper mends a sandbox whose keeper was killed, or whose starter was before it had told one.
+func (s *Sandbox) callKeeper(ctx context.Context) {
+	installed, err := s.home.prefix()
+	if err == nil {
+		err = keeperctl.Sync(ctx, s.home.dir, installed.Keeper(), s.name, false)
+	}
+	if err != nil && ctx.Err() == nil {
+		s.home.config.Progress(fmt.Sprintf("%s has no network: %v", s.name, err))
+	}
 }
 
 // use calls f until it finds the VM's process there.

@@ -97,10 +97,10 @@ func (d Dir) ask(ctx context.Context, request vmproto.Request) (vmproto.Reply, e
 	return reply, conn.Close()
 }
 
-// Dial connects to a vsock port of the guest.
-func (d Dir) Dial(ctx context.Context, port uint32) (*net.UnixConn, error) {
-	conn, _, err := d.open(ctx, vmproto.Request{Op: vmproto.OpDial, Port: port})
-	return conn, err
+// Dial connects to a vsock port of the guest, and reports whether the VM lacks a keeper.
+func (d Dir) Dial(ctx context.Context, port uint32) (_ *net.UnixConn, noKeeper bool, err error) {
+	conn, reply, err := d.open(ctx, vmproto.Request{Op: vmproto.OpDial, Port: port})
+	return conn, reply.NoKeeper, err
 }
 
 // Probe passes a command to the probe guest, and returns its answer.

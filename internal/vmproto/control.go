@@ -47,6 +47,8 @@ type Reply struct {
 	Answer uint64 `json:"answer,omitempty"`
 	Stats  *Stats `json:"stats,omitempty"`
 	Saved  *Saved `json:"saved,omitempty"`
+	// NoKeeper, in the reply to OpDial, says that the guest has no network until a keeper attaches.
+	NoKeeper bool `json:"no_keeper,omitempty"`
 }
 
 // Saved is a capture, but for its pages.

@@ -33,6 +33,8 @@ func (s *server) attach(keeper *os.File) error {
 	if err := vmproto.Send(keeper, vmproto.Reply{}); err != nil {
 		return err
 	}
+	s.keepers.Add(1)
+	defer s.keepers.Add(-1)
 	link, err := share(keeper, unix.SOCK_SEQPACKET)
 	if err == nil {
 		err = s.machine.Link(link)

@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -25,6 +26,7 @@ type server struct {
 	console   *console
 	suspended chan error
 	calls     chan io.ReadWriteCloser // from the guest, waiting for a keeper
+	keepers   atomic.Int32            // that are attached
 
 	mu      sync.Mutex // for the fields below it
 	clients int
@@ -119,7 +121,7 @@ func (s *server) dial(conn *os.File, port uint32) error {
 	if err != nil {
 		return fmt.Errorf("reach port %d of the guest: %w", port, err)
 	}
-	if vmproto.Send(conn, vmproto.Reply{}) != nil {
+	if vmproto.Send(conn, vmproto.Reply{NoKeeper: s.keepers.Load() == 0}) != nil {
 		return guest.Close()
 	}
 	join(conn, guest)
