@@ -106,19 +106,32 @@ func admissible(frame []byte) bool {
 	return false
 }
 
-// worthWaking reports whether a frame from the stack is news to a program in the guest.
-// Acknowledgements and window probes are not. The stack sets PSH on all data.
-func worthWaking(frame []byte) bool {
+// kind is what a frame from the stack means to a program in the guest.
+type kind int
+
+const (
+	chatter     kind = iota // nothing: ARP, ICMP, or an acknowledgement
+	news                    // data, a new connection, or the end of one
+	windowProbe             // that there is data, for which the guest had no room
+)
+
+func classify(frame []byte) kind {
 	if header.Ethernet(frame).Type() != header.IPv4ProtocolNumber {
-		return false
+		return chatter
 	}
 	switch ip := header.IPv4(frame[header.EthernetMinimumSize:]); ip.TransportProtocol() {
 	case header.UDPProtocolNumber:
-		return true
+		return news
 	case header.TCPProtocolNumber:
-		return header.TCP(ip.Payload()).Flags().Intersects(header.TCPFlagPsh | header.TCPFlagSyn | header.TCPFlagFin | header.TCPFlagRst)
+		// A probe repeats one byte that was acknowledged, with no PSH.
+		switch segment := header.TCP(ip.Payload()); {
+		case segment.Flags() != header.TCPFlagAck, len(segment.Payload()) > 1:
+			return news
+		case len(segment.Payload()) == 1:
+			return windowProbe
+		}
 	}
-	return false
+	return chatter
 }
 
 func isReset(err error) bool { return errors.Is(err, syscall.ECONNRESET) }

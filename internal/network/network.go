@@ -32,6 +32,9 @@ const (
 	maxFrame   = 14 + 1500
 	// maxQueued is how many frames wait for the guest. Later ones are dropped.
 	maxQueued = 512
+	// maxRefused tells a guest that was put to sleep while it was catching up, and must be woken,
+	// from one that has stopped reading, and may sleep. That many probes take about 15 s.
+	maxRefused = 10
 )
 
 // Host is the outside world.
@@ -58,11 +61,12 @@ type Config struct {
 
 // Network serves one guest.
 type Network struct {
-	config Config
-	out    chan []byte             // frames for the guest
-	open   atomic.Int64            // connections, and lookups in progress
-	link   atomic.Pointer[os.File] // nil while the guest sleeps
-	work   sync.WaitGroup
+	config  Config
+	out     chan []byte             // frames for the guest
+	open    atomic.Int64            // connections, and lookups in progress
+	link    atomic.Pointer[os.File] // nil while the guest sleeps
+	refused atomic.Int64            // window probes that the guest has had, awake, since its last data
+	work    sync.WaitGroup
 
 	mu        sync.Mutex // for the fields below it
 	session   *session   // nil until it is needed: most guests never send a packet
@@ -145,11 +149,16 @@ func (n *Network) send(link *os.File, stop <-chan struct{}) {
 
 // enqueue takes a frame from the stack.
 func (n *Network) enqueue(frame []byte) {
-	if n.link.Load() == nil {
-		if !worthWaking(frame) {
-			return
-		}
+	switch kind, awake := classify(frame), n.link.Load() != nil; {
+	case awake && kind == news:
+		n.refused.Store(0)
+	case awake && kind == windowProbe:
+		n.refused.Add(1)
+	case awake:
+	case kind == news, kind == windowProbe && n.refused.Load() < maxRefused:
 		defer n.config.Wake()
+	default:
+		return
 	}
 	select {
 	case n.out <- frame:

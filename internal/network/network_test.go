@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
@@ -80,15 +81,41 @@ func TestReplyWakesTheGuest(t *testing.T) {
 }
 
 func TestOnlyNewsWakes(t *testing.T) {
-	for flags, want := range map[header.TCPFlags]bool{
-		header.TCPFlagAck:                     false,
-		header.TCPFlagAck | header.TCPFlagPsh: true,
-		header.TCPFlagAck | header.TCPFlagFin: true,
-		header.TCPFlagRst:                     true,
+	for flags, want := range map[header.TCPFlags]kind{
+		header.TCPFlagAck:                     chatter,
+		header.TCPFlagAck | header.TCPFlagPsh: news,
+		header.TCPFlagAck | header.TCPFlagFin: news,
+		header.TCPFlagRst:                     news,
 	} {
-		if got := worthWaking(segment(flags)); got != want {
-			t.Errorf("flags %v wake = %v", flags, got)
+		if got := classify(segment(flags)); got != want {
+			t.Errorf("flags %v are of kind %v", flags, got)
 		}
+	}
+}
+
+func TestFullWindowWakesOnlyAGuestThatWasReading(t *testing.T) {
+	w := newWorld(t, "public")
+	guest, server := w.connect()
+	const size = 1 << 20
+	go server.Write(make([]byte, size))
+	for deadline := time.Now().Add(patience); w.refused.Load() == 0; time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("the guest's window never filled")
+		}
+	}
+	w.sleep()
+	w.await(w.woken, "woken")
+	w.wake()
+	_, err := io.CopyN(io.Discard, guest, size)
+	must(t, err)
+
+	woken := false
+	n := New(Config{Wake: func() { woken = true }})
+	n.refused.Store(maxRefused)
+	probe := append(segment(header.TCPFlagAck), 0)
+	header.IPv4(probe[14:]).SetTotalLength(41)
+	if n.enqueue(probe); woken || classify(probe) != windowProbe {
+		t.Error("a guest that had stopped reading was woken")
 	}
 }
 
