@@ -3,8 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
-	"os"
-	"runtime/debug"
+	"runtime"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
@@ -13,6 +12,7 @@ import (
 	"github.com/torpor/torpor/agentmem"
 	"github.com/torpor/torpor/agentmem/api"
 	"github.com/torpor/torpor/agentmem/mcpserver"
+	"github.com/torpor/torpor/internal/quiet"
 )
 
 func (a *app) events() *cobra.Command {
@@ -106,10 +106,7 @@ func (a *app) model() *cobra.Command {
 
 func (a *app) serve() *cobra.Command {
 	return a.command("serve", "Serve the store over HTTP on a Unix socket", cobra.NoArgs, func(ctx context.Context, _ []string) error {
-		if os.Getenv("GOGC") == "" {
-			// The sidecar lives in every guest's RAM, and its heap is small enough to collect often.
-			debug.SetGCPercent(50)
-		}
+		quiet.Runtime(runtime.GOMAXPROCS(0))
 		return agentmem.Serve(ctx, a.cfg, func(socket string) { note("serving on " + socket) })
 	})
 }

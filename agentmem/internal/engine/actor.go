@@ -21,7 +21,7 @@ const (
 	quarantining defence = 1 << iota
 	tainting
 	trustedSummaries
-	separateShelves
+	trustedUses
 	channelLabels
 	peerIdentity
 	principals

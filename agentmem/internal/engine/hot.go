@@ -23,7 +23,7 @@ type useCounts struct {
 
 // use promotes a record, unless an untrusted reader could thereby choose what is hot.
 func (e *Engine) use(a *actor, r *ledger.Record) {
-	if !r.Trusted() || r.IsCheckpoint() || !a.trusted() && e.on(separateShelves) {
+	if !r.Trusted() || r.IsCheckpoint() || !a.trusted() && e.on(trustedUses) {
 		return
 	}
 	e.uses.mu.Lock()

@@ -30,6 +30,11 @@ func (l *Ledger) Verify(ctx context.Context, dir, head string) (v api.Verified, 
 	defer rebuilt.Close()
 
 	err = l.View(ctx, func(have Tx) error {
+		for _, index := range have.indexes() {
+			// A search makes FTS5 notice other connections' writes. Its integrity
+			// check alone does not, and would look for segments that have gone.
+			sqlite.Value[int64](have.sql, `SELECT rowid FROM `+index+`('a') LIMIT 1`)
+		}
 		if result := sqlite.Value[string](have.sql, `PRAGMA integrity_check(1)`); result != "ok" {
 			return api.ErrCorrupt.Errorf("the database file is damaged: %s", result)
 		}

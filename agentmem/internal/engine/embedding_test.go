@@ -1,0 +1,99 @@
+package engine
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/agentmem/internal/embed"
+	"github.com/torpor/torpor/agentmem/internal/modeltest"
+	"github.com/torpor/torpor/agentmem/internal/openai"
+)
+
+func (u user) notes(query string) string {
+	return strings.Join(do[api.Memories](u, "recall", api.Query{Query: query}).Notes, "; ")
+}
+
+func TestAParaphraseIsFound(t *testing.T) {
+	u := newStore(t, Config{Resident: true})
+	const memory, paraphrase = "My automobile broke down near Lyon", "car trouble in France"
+	ids := []string{u.remember("The cake needs more sugar"), u.remember(memory), u.remember("Quarterly taxes are due soon")}
+	u.background().remember("car trouble in France")
+	if same(t, u.search(paraphrase)); !strings.Contains(u.notes(paraphrase), "words only") {
+		t.Error("a search without a model did not say so")
+	}
+	_, err := embed.Install(t.Context(), u.cfg.Dir, modeltest.Folder(t))
+	check(t, err)
+	same(t, u.search(paraphrase)[:1], memory)
+	same(t, []string{u.notes(paraphrase)}, "")
+
+	do[api.Count](u, "forget", api.Ref{ID: ids[1]})
+	u.put(api.Record{Key: "trip/1", Text: "The train was late"})
+	u.put(api.Record{Key: "home/1", Text: "My vehicle has a flat tyre"})
+	same(t, u.search(paraphrase)[:1], "My vehicle has a flat tyre")
+	same(t, texts(do[api.Memories](u, "recall", api.Query{Query: "railway delay with my car", Prefix: "trip/"})), "The train was late")
+}
+
+// endpoint puts texts about pets on one axis, which depends on the model, and
+// all others on another. It fails while down is set.
+func endpoint(t *testing.T, down *atomic.Bool) openai.Endpoint {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var req struct {
+			Model string
+			Input []string
+		}
+		if json.NewDecoder(r.Body).Decode(&req) != nil || down.Load() || r.Header.Get("Authorization") != "Bearer key" {
+			http.Error(w, "overloaded", http.StatusServiceUnavailable)
+			return
+		}
+		if r.URL.Path == "/v1/chat/completions" {
+			fmt.Fprint(w, `{"choices": [{"message": {"content": "a busy year"}}]}`)
+			return
+		}
+		var data []any
+		for i, text := range req.Input {
+			vector := []float32{0, 1}
+			if strings.Contains("dog puppy", text) == (req.Model == "first") {
+				vector = []float32{1, 0}
+			}
+			data = append([]any{map[string]any{"index": i, "embedding": vector}}, data...)
+		}
+		json.NewEncoder(w).Encode(map[string]any{"data": data})
+	}))
+	t.Cleanup(server.Close)
+	return openai.Endpoint{URL: server.URL, Model: "first", Key: "key"}
+}
+
+func TestEmbeddingFailsAndChanges(t *testing.T) {
+	var down atomic.Bool
+	u := newStore(t, Config{Embeddings: endpoint(t, &down)})
+	u.remember("taxes")
+	down.Store(true)
+	if written := u.put(api.Record{Text: "dog"}); !strings.Contains(fmt.Sprint(written.Notes), "overloaded") {
+		t.Errorf("the write's notes: %q", written.Notes)
+	}
+	if same(t, u.search("dog"), "dog"); !strings.Contains(u.notes("dog"), "words only") {
+		t.Error("a search with the endpoint down did not say so")
+	}
+	down.Store(false)
+	same(t, u.search("puppy"), "dog")
+	u.reopen(func(cfg *Config) { cfg.Embeddings.Model = "second" })
+	same(t, u.search("puppy"), "dog")
+}
+
+func TestAFailedCompactionLosesNothing(t *testing.T) {
+	var down atomic.Bool
+	u := newStore(t, Config{Chat: endpoint(t, &down)})
+	u.load(api.Record{Text: "spring", Time: lastYear}, api.Record{Text: "autumn", Time: lastYear})
+	down.Store(true)
+	wantErr(t, u.fails("compact", api.Compaction{Drop: true}), api.ErrUnavailable, "overloaded")
+	same(t, texts(do[api.Memories](u, "export", nil)), "spring", "autumn")
+	down.Store(false)
+	do[api.Compacted](u, "compact", api.Compaction{Drop: true})
+	same(t, texts(do[api.Memories](u, "export", nil)), "a busy year")
+}

@@ -1,0 +1,37 @@
+// Package quiet keeps the Go runtime from waking an idle guest.
+package quiet
+
+import (
+	"runtime"
+	"runtime/debug"
+	"runtime/metrics"
+)
+
+// heapSlack is the garbage that a program may gather, beyond as much as is live.
+const heapSlack = 4 << 20
+
+// Runtime stops the timers of the runtime, and has it use procs processors.
+func Runtime(procs int) {
+	// Setting it also stops the runtime from rereading its cgroup every second.
+	runtime.GOMAXPROCS(procs)
+	// With a percentage, the runtime also collects every two minutes, which
+	// dirties pages of a guest that did nothing. A limit has no such timer.
+	debug.SetGCPercent(-1)
+	moveMemoryLimit(struct{}{})
+}
+
+// moveMemoryLimit sets the limit by the live heap, now and after each collection.
+func moveMemoryLimit(struct{}) {
+	samples := []metrics.Sample{
+		{Name: "/gc/heap/live:bytes"},
+		{Name: "/memory/classes/total:bytes"},
+		{Name: "/memory/classes/heap/objects:bytes"},
+		{Name: "/memory/classes/heap/free:bytes"},
+		{Name: "/memory/classes/heap/released:bytes"},
+	}
+	metrics.Read(samples)
+	value := func(i int) int64 { return int64(samples[i].Value.Uint64()) }
+	overhead := value(1) - value(2) - value(3) - value(4)
+	debug.SetMemoryLimit(overhead + 2*value(0) + heapSlack)
+	runtime.AddCleanup(new(*int), moveMemoryLimit, struct{}{})
+}
