@@ -74,7 +74,12 @@ func (l *Log) Append(stderr bool, data []byte) error {
 			return ErrDiscarded
 		}
 		if n := len(l.segments); n == 0 || l.segments[n-1].Stderr != stderr || len(l.segments[n-1].Data) == segmentSize {
-			l.segments = append(l.segments, Piece{Offset: l.end, Stderr: stderr})
+			next := Piece{Offset: l.end, Stderr: stderr}
+			if n > 0 && len(l.segments[n-1].Data) == segmentSize {
+				// A flood is likely to fill this one too, and growing it would copy it.
+				next.Data = make([]byte, 0, segmentSize)
+			}
+			l.segments = append(l.segments, next)
 			l.cost += segmentCost
 		}
 		last := &l.segments[len(l.segments)-1]
