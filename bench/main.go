@@ -39,11 +39,13 @@ type options struct {
 func main() {
 	log.SetFlags(0)
 	var o options
+	o.Progress = func(step string) { log.Printf("  %s", step) }
 	flag.StringVar(&o.results, "results", "build/bench/results", "the `folder` of JSON results")
 	flag.StringVar(&o.Work, "work", os.TempDir(), "a `folder` on the disk to measure, with 8 GiB free")
 	flag.StringVar(&o.QEMU, "qemu", "qemu-system-x86_64", "QEMU's `program`; empty leaves it out")
 	flag.StringVar(&o.Firecracker, "firecracker", "", "Firecracker's `program`; empty leaves it out")
 	flag.IntVar(&o.Rounds, "rounds", 0, "take this many samples of everything")
+	flag.BoolVar(&o.Tiny, "tiny", false, "shrink everything, to see that the benchmarks work")
 	flag.Usage = func() {
 		fmt.Fprint(os.Stderr, usage)
 		for _, b := range suite.All() {
@@ -134,7 +136,9 @@ func (o options) command(b suite.Benchmark) string {
 	if o.Firecracker != "" && b.Peers {
 		command += " FIRECRACKER=PATH"
 	}
-	if o.Rounds > 0 {
+	if o.Tiny {
+		command += " BENCHFLAGS=-tiny"
+	} else if o.Rounds > 0 {
 		command += fmt.Sprintf(" BENCHFLAGS=-rounds=%d", o.Rounds)
 	}
 	return command

@@ -73,6 +73,7 @@ func probeAgainstFirecracker(r *run) {
 		defer func() { check(vm.Pause()) }()
 		return theirGuest.gapDuring(func() { check(vm.Snapshot(true)) })
 	}))
+	r.add(ours("incremental snapshot, pause as the host times it: Torpor", nil), ourGuest.paused[1:]...)
 	r.add(ours("incremental snapshot, whole: Torpor", nil), ourGuest.whole[1:]...)
 	r.add(theirs("incremental snapshot, whole: Firecracker", nil), theirGuest.whole[1:]...)
 	r.atLeast("gap of an incremental snapshot, Firecracker over Torpor", pauses[1].P50/pauses[0].P50, 3, "×")

@@ -2,6 +2,7 @@ package suite
 
 import (
 	"cmp"
+	"fmt"
 	"time"
 
 	"github.com/torpor/torpor/bench/internal/report"
@@ -99,6 +100,7 @@ func (r *run) interleave(rounds int, sides ...side) []report.Series {
 func (r *run) add(s side, samples ...report.Sample) report.Series {
 	series := report.Summarize(s.name, cmp.Or(s.unit, "ms"), samples)
 	series.Peer = s.peer
+	r.Progress(fmt.Sprintf("%s: %.2f %s", s.name, series.P50, series.Unit))
 	r.row.Series = append(r.row.Series, series)
 	return series
 }

@@ -59,8 +59,8 @@ func replayDebian(r *run) {
 	words := recordedWords(debianPages)
 	words = words[:min(len(words), sized(r, probe.MaxWorkingSet, 32))]
 	r.notef("The working set has %d pages, %d of them written.", len(words), strings.Count(strings.Join(words, ""), "w"))
-	t := r.probeTemplate(debianRAM, "working-set "+strings.Join(words, " "))
-	id := r.withRealContent(t.Snapshot, freePages(sized[int64](r, debianRAM, 16*mib)))
+	parent := r.snapshotAfter(r.probeTemplate(debianRAM), "working-set "+strings.Join(words, " "))
+	id := r.withRealContent(parent, freePages(sized[int64](r, debianRAM, 16*mib)))
 	for _, p := range r.pagings() {
 		restore := r.cli(fmt.Sprintf("vmmctl restore --paging %s", p.paging), id, p.paging)
 		r.add(ours(restore.name+", the first time, cold", nil), restore.cold(r.home.Dir()).take())
@@ -78,12 +78,12 @@ func restoreCompressed(r *run) {
 	// The runs have 1 to 31 pages, and 16 on average, so most frames are needed only in part.
 	ram, size := sized[int64](r, 256*mib, 32*mib), sized(r, 32*pagesPerMiB, 496)
 	pages := touching(scatter(freePages(ram), size/16+31, 1, 31), probe.MaxWorkingSet)[:size]
-	id := r.withRealContent(r.probeTemplate(ram, workingSet(pages)).Snapshot, freePages(ram))
+	id := r.withRealContent(r.snapshotAfter(r.probeTemplate(ram), workingSet(pages)), freePages(ram))
 	cli := r.cli("vmmctl restore, prefetch", id, sandbox.PagingUffd)
 	cli.take() // records the working set
 
 	faults := func(name string, around int64) side {
-		unaided := func(c *vmproto.Config) { c.Around, c.Prefetch = around, nil }
+		unaided := func(c *vmproto.Config) { c.Around, c.Prefetch, c.Rehearsed = around, nil, nil }
 		return r.inProcess(name, inProcess{id: id, mode: vmproc.OnDemand, adjust: unaided}).cold(r.home.Dir())
 	}
 	prefetch := r.inProcess("in process, prefetch", inProcess{id: id, mode: vmproc.OnDemand})

@@ -18,6 +18,8 @@ type busyGuest struct {
 	area span
 	// whole collects how long each snapshot took until it was durable.
 	whole []report.Sample
+	// paused collects the pauses as Torpor itself reports them.
+	paused []report.Sample
 }
 
 func (r *run) busyArea() span { return span{probe.FirstPage, sized[uint32](r, 16, 1) * pagesPerMiB} }
@@ -47,7 +49,10 @@ func (r *run) busySandbox(name string, s *sandbox.Sandbox) (*busyGuest, side) {
 		r.tell(s, command)
 		return 0
 	}}
-	return guest, ours(name, func() report.Sample { return guest.gapDuring(func() { must(s.Snapshot(r.ctx, "")) }) })
+	snapshot := func() {
+		guest.paused = append(guest.paused, report.Sample{Value: milliseconds(must(s.Snapshot(r.ctx, "")).Pause)})
+	}
+	return guest, ours(name, func() report.Sample { return guest.gapDuring(snapshot) })
 }
 
 func pauseAgainstWrite(r *run) {
@@ -59,6 +64,7 @@ func pauseAgainstWrite(r *run) {
 
 	guest, pause := r.busySandbox("longest gap that the guest sees", s)
 	series := r.interleave(7, pause, theirs("write and fsync of all RAM", func() report.Sample { return r.plainWrite(ram) }))
+	r.add(ours("pause, as the host times it", nil), guest.paused...)
 	whole := r.add(ours("whole snapshot", nil), guest.whole...)
 	r.atLeast("write and fsync of all RAM, over the gap", series[1].P50/series[0].P50, 50, "×")
 	r.atLeast("write and fsync of all RAM, over the whole snapshot", series[1].P50/whole.P50, 10, "×")

@@ -29,6 +29,7 @@ func Record(ctx context.Context, config Config, rootfs string) (record string, e
 
 func (r *run) record(rootfs string) string {
 	t := must(r.home.BuildTemplate(r.ctx, template.Spec{Name: "debian", Rootfs: rootfs, Memory: debianRAM}))
+	r.Progress("the template is built")
 	// A guest that was booted anew shares no page with its template, so every page that it touches is a fault.
 	s := must(r.home.Create(r.ctx, sandbox.Options{Template: t.Name, WakeOptions: sandbox.WakeOptions{Reboot: true}}))
 	release := strings.TrimSpace(r.tell(s, "cat /etc/debian_version"))
@@ -39,7 +40,7 @@ func (r *run) record(rootfs string) string {
 	var pages []uint32
 	r.restoreInProcess(inProcess{id: id, mode: vmproc.OnDemand,
 		adjust: func(c *vmproto.Config) {
-			c.Around, c.Prefetch = 1, nil
+			c.Around, c.Prefetch, c.Rehearsed = 1, nil, nil
 			c.Wake = wire.Wake{Hostname: "recorded", MachineID: strings.Repeat("1", 32), NewIdentity: true}
 		},
 		then: func(m *machine.Machine) { pages = r.touchedByCommand(m) },

@@ -54,6 +54,8 @@ type Config struct {
 	Rounds int
 	// Tiny shrinks every guest. Its figures mean nothing: it shows that the benchmarks work.
 	Tiny bool
+	// Progress is told of each result and note as it comes.
+	Progress func(string)
 }
 
 // run is one benchmark as it runs. Its methods do not return errors: the first one ends the benchmark.
@@ -138,6 +140,7 @@ func sized[T any](r *run, full, tiny T) T {
 
 func (r *run) notef(format string, args ...any) {
 	r.row.Notes = append(r.row.Notes, fmt.Sprintf(format, args...))
+	r.Progress(r.row.Notes[len(r.row.Notes)-1])
 }
 
 func (r *run) atMost(name string, value, limit float64, unit string) {

@@ -24,7 +24,7 @@ func TestProbeBenchmarks(t *testing.T) {
 		}
 		t.Run(b.Name, func(t *testing.T) {
 			work := t.TempDir()
-			row, err := b.Run(t.Context(), Config{Prefix: installed, Work: work, Tiny: true})
+			row, err := b.Run(t.Context(), Config{Prefix: installed, Work: work, Tiny: true, Progress: func(step string) { t.Log(step) }})
 			if err != nil {
 				t.Fatal(err)
 			}
