@@ -143,6 +143,13 @@ func TestExec(t *testing.T) {
 		same(t, "a script that renames a folder of the image", output(t, s, "/script", "done"), "done")
 	})
 
+	t.Run("sidecar", func(t *testing.T) {
+		pid := func() string { return sh(t, s, "pidof agentmem; true") }
+		first := pid()
+		sh(t, s, "kill -KILL "+first)
+		eventually(t, "agentmem runs again", func() bool { now := pid(); return now != "" && now != first })
+	})
+
 	t.Run("copy", func(t *testing.T) {
 		dir := t.TempDir()
 		tree, old := filepath.Join(dir, "tree"), time.Unix(1e9, 5e8)

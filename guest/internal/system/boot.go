@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/guest/internal/child"
+	"github.com/torpor/torpor/internal/quiet"
 	"github.com/torpor/torpor/internal/wire"
 )
 
@@ -72,12 +73,12 @@ func Boot(reaper *child.Reaper) (*Machine, error) {
 		{"set up the network", configureNetwork},
 		{"listen on " + hostSocket, startHostProxy},
 		{"start agentmem", func() error { return startSidecar(reaper) }},
-		{"tune the runtime", tuneRuntime},
 	} {
 		if err := step.run(); err != nil {
 			return nil, fmt.Errorf("%s: %w", step.name, err)
 		}
 	}
+	quiet.Runtime(1)
 	return m, nil
 }
 
