@@ -135,7 +135,7 @@ func (c *Client) Import(ctx context.Context, lines io.Reader) (api.Count, error)
 	return call[api.Count](ctx, c, "import", io.NopCloser(lines))
 }
 
-// Export returns memories in the order that they were written.
+// Export returns memories in the order that they took effect.
 func (c *Client) Export(ctx context.Context, p api.Page) (api.Memories, error) {
 	return call[api.Memories](ctx, c, "export", p)
 }

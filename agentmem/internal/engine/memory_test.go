@@ -28,6 +28,16 @@ func TestFactsHaveHistory(t *testing.T) {
 	same(t, u.search("city"), "Paris")
 }
 
+func TestAnExportKeepsAPromotedVersionCurrent(t *testing.T) {
+	u, elsewhere := newStore(t, Config{}), newStore(t, Config{})
+	early := u.background().put(api.Record{Key: "city", Text: "Paris"})
+	u.put(api.Record{Key: "city", Text: "Rome"})
+	do[api.Count](u, "promote", api.Ref{ID: early.ID})
+	first := do[api.Memories](u, "export", api.Page{Limit: 1})
+	elsewhere.load(first.Memories[0], do[api.Memories](u, "export", api.Page{After: first.Next}).Memories[0])
+	same(t, []string{u.fact("city"), elsewhere.fact("city")}, "Paris", "Paris")
+}
+
 func TestSearchTakesAnyText(t *testing.T) {
 	u := newStore(t, Config{})
 	queries := map[string]string{

@@ -9,7 +9,7 @@ import (
 )
 
 // shortlist is how many records per candidate are compared by their stored vectors.
-const shortlist = 4
+const shortlist = 3
 
 // quantize keeps a vector's direction in one byte per dimension.
 func quantize(v []float32) []byte {

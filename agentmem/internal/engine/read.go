@@ -253,6 +253,6 @@ func (e *Engine) export(ctx context.Context, c Caller, p api.Page) (api.Memories
 					return
 				}
 			}
-		}, bySeq)
+		}, func(r *ledger.Record) string { return strconv.FormatInt(r.Since, 10) })
 	})
 }

@@ -15,14 +15,18 @@ import (
 )
 
 // The ranking's constants. docs/agentmem-benchmarks.md has what they achieve.
+const (
+	candidates    = 100 // from each of words and meaning
+	finalists     = 32  // read from the store, to look at their speaker
+	meaningWeight = 0.7 // against 1 for words
+	speakerBoost  = 2   // when the query names who said it
+)
+
+// A record lends these shares of its score to its neighbours in a thread: an
+// answer seldom repeats the words of the question before it.
 var (
-	candidates    = 50  // from each of words and meaning
-	meaningWeight = 1.0 // against 1 for words
-	// A record lends these shares of its score to its neighbours in a thread:
-	// an answer seldom repeats the words of the question before it.
 	lendForward  = [2]float64{0.5, 0.25}
 	lendBackward = [2]float64{0.35, 0.2}
-	speakerBoost = 1.5 // when the query names who said it
 )
 
 type scores map[int64]float64
@@ -149,7 +153,7 @@ func (e *Engine) rank(tx ledger.Tx, shelf ledger.Shelf, s search) []*ledger.Reco
 	}
 
 	var found []*ledger.Record
-	for _, seq := range total.best(max(candidates*2/3, 2*s.k)) {
+	for _, seq := range total.best(max(finalists, 2*s.k)) {
 		r := tx.Record(seq)
 		if r == nil || s.filter.Kind != "" && r.Kind != s.filter.Kind || !strings.HasPrefix(r.Key, s.filter.Prefix) {
 			continue

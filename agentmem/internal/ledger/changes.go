@@ -61,7 +61,7 @@ func (p Promote) apply(tx Tx, e *event) {
 		return
 	}
 	tx.unshelve(r)
-	tx.sql.Exec(`UPDATE records SET trusted = 1, since = ?, fingerprint = NULL WHERE seq = ?`, e.seq, r.Seq)
+	tx.sql.Exec(`UPDATE records SET trusted = 1, since = iif(key = '', since, ?), fingerprint = NULL WHERE seq = ?`, e.seq, r.Seq)
 	r.Provenance.Trust = api.Trusted
 	tx.shelve(r)
 }

@@ -27,7 +27,7 @@ CREATE TABLE records (
 	seq INTEGER PRIMARY KEY,    -- of the event that wrote it
 	principal TEXT NOT NULL, id TEXT NOT NULL, trusted INTEGER NOT NULL,
 	checkpoint INTEGER NOT NULL, kind TEXT NOT NULL, key TEXT NOT NULL, version INTEGER NOT NULL,
-	since INTEGER NOT NULL,     -- the event that wrote or promoted it; the latest version wins
+	since INTEGER NOT NULL,     -- the event that wrote it or promoted it as a version; the latest wins
 	live INTEGER NOT NULL,      -- searchable: no checkpoint, and not superseded
 	thread TEXT NOT NULL, time INTEGER NOT NULL, importance REAL NOT NULL, pinned INTEGER NOT NULL,
 	session TEXT NOT NULL, size INTEGER NOT NULL,
@@ -37,6 +37,7 @@ CREATE UNIQUE INDEX records_id ON records (id, principal);
 CREATE INDEX records_key ON records (principal, checkpoint, key, trusted, since) WHERE key != '';
 CREATE INDEX records_version ON records (principal, checkpoint, key, version) WHERE key != '';
 CREATE INDEX records_thread ON records (principal, trusted, thread, seq) WHERE live AND thread != '';
+CREATE INDEX records_since ON records (since);
 CREATE INDEX records_summary ON records (summary) WHERE summary != 0;
 CREATE INDEX records_repeat ON records (fingerprint) WHERE fingerprint IS NOT NULL;
 CREATE TABLE origins (source TEXT, seq INTEGER, PRIMARY KEY (source, seq)) WITHOUT ROWID;

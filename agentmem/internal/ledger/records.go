@@ -12,6 +12,8 @@ import (
 type Record struct {
 	api.Memory
 	Seq int64
+	// Since is when it took effect: its Seq, or the event that promoted it as a version.
+	Since int64
 	// Summary is the record that stands for this one since compaction, or 0.
 	Summary int64
 	live    bool
@@ -38,12 +40,12 @@ func (r *Record) Shelf() Shelf { return Shelf{r.Provenance.Principal, r.Trusted(
 
 // Record returns the record that an event wrote, or nil if it is gone.
 func (tx Tx) Record(seq int64) *Record {
-	for row := range tx.sql.Query(`SELECT body, ifnull(text, ''), trusted, live, summary, snapshot
+	for row := range tx.sql.Query(`SELECT body, ifnull(text, ''), trusted, since, live, summary, snapshot
 		FROM records JOIN events USING (seq) WHERE seq = ?`, seq) {
 		r := &Record{Seq: seq}
 		var body, text string
 		var trusted bool
-		row.Scan(&body, &text, &trusted, &r.live, &r.Summary, &r.Snapshot)
+		row.Scan(&body, &text, &trusted, &r.Since, &r.live, &r.Summary, &r.Snapshot)
 		tx.decode(body, &r.Memory)
 		r.Text = text
 		if trusted && !r.Trusted() {
@@ -144,9 +146,10 @@ func (tx Tx) Names(prefix Name, after string, reverse bool) iter.Seq[Name] {
 	}
 }
 
-// Memories yields a principal's memories in the order that they were written.
+// Memories yields a principal's memories in the order that they took effect, so
+// that writing them again in that order gives each key the same current version.
 func (tx Tx) Memories(principal string, after int64) iter.Seq[*Record] {
-	return tx.each(`SELECT seq FROM records WHERE +principal = ? AND NOT checkpoint AND seq > ? ORDER BY seq`, principal, after)
+	return tx.each(`SELECT seq FROM records WHERE +principal = ? AND NOT checkpoint AND since > ? ORDER BY since`, principal, after)
 }
 
 // Quarantined yields the quarantined records of a principal, or of all if it is "".
