@@ -42,7 +42,7 @@ func (h *Home) Supervise(ctx context.Context, url string, opts SuperviseOptions)
 	}
 	for err == nil {
 		if err = s.dir.Wait(ctx); err == nil {
-			_, err = s.resume(ctx, opts.WakeOptions, false)
+			_, err = s.resume(ctx, WakeOptions{Paging: opts.Paging}, false)
 		}
 	}
 	if ctx.Err() != nil {

@@ -50,8 +50,13 @@ func (l *volumeList) Set(text string) error {
 
 // addSandboxFlags adds the flags that describe a new sandbox.
 func addSandboxFlags(cmd *cobra.Command, opts *sandbox.Options) {
+	cmd.Flags().StringVar(&opts.Name, "name", "", "the new sandbox's `NAME` (default: made up)")
+	addAccessFlags(cmd, opts)
+}
+
+// addAccessFlags adds the flags that say what a sandbox shares with its host.
+func addAccessFlags(cmd *cobra.Command, opts *sandbox.Options) {
 	flags := cmd.Flags()
-	flags.StringVar(&opts.Name, "name", "", "the new sandbox's `NAME` (default: made up)")
 	flags.VarP((*volumeList)(&opts.Volumes), "volume", "v", "mount a folder of the host in the guest; may be repeated")
 	flags.StringSliceVarP(&opts.Ports, "publish", "p", nil, "publish a TCP port, as `[[ADDRESS:]HOSTPORT:]GUESTPORT`; may be repeated")
 	addEgressFlag(cmd, &opts.Egress)

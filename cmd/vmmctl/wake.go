@@ -62,6 +62,7 @@ given, and none of its published ports.`,
 	})
 	addSandboxFlags(cmd, &opts)
 	addWakeFlags(cmd, &opts.WakeOptions)
+	a.addRestoreFrom(cmd, &opts)
 	return cmd
 }
 
@@ -83,6 +84,7 @@ is booted from its disk, with what it had synced but without its processes.`,
 		}),
 	})
 	addWakeFlags(cmd, &opts)
+	a.addResumeFrom(cmd, &opts)
 	return cmd
 }
 

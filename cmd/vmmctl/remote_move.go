@@ -1,0 +1,114 @@
+package main
+
+import (
+	"context"
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"github.com/torpor/torpor/sandbox"
+	"github.com/torpor/torpor/snapshot/remote"
+)
+
+// addRemoteFlag gives cmd a flag that names a remote, and makes it call run in place of its own RunE.
+func addRemoteFlag(cmd *cobra.Command, flag, usage string, url *string, run runFunc) {
+	cmd.Flags().StringVar(url, flag, "", usage)
+	local := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if cmd.Flags().Changed(flag) {
+			return run(cmd, args)
+		}
+		return local(cmd, args)
+	}
+}
+
+func (a *app) addRestoreFrom(cmd *cobra.Command, opts *sandbox.Options) {
+	var url string
+	addRemoteFlag(cmd, "from", "take the snapshot from `REMOTE`, and start before it has all arrived", &url,
+		a.withHome(func(ctx context.Context, h *sandbox.Home, args []string) error {
+			done := busy("restoring")
+			s, err := h.RestoreFrom(ctx, url, args[0], *opts)
+			if done(); err != nil {
+				return offerReboot(err)
+			}
+			return a.reportWake(s.Name(), s.Woke(), s.Name())
+		}))
+}
+
+func (a *app) addSuspendTo(cmd *cobra.Command) *cobra.Command {
+	var url string
+	addRemoteFlag(cmd, "to", "move the sandbox to `REMOTE`, where any host can resume it", &url,
+		a.withSandbox(func(ctx context.Context, s *sandbox.Sandbox, _ []string) error {
+			progress, done := transfer("moving " + s.Name())
+			taken, err := s.SuspendTo(ctx, url, progress)
+			if done(); err != nil {
+				return err
+			}
+			return a.report(snapshotResultOf(taken), "")
+		}))
+	return cmd
+}
+
+func (a *app) addResumeFrom(cmd *cobra.Command, wake *sandbox.WakeOptions) {
+	var url string
+	var opts sandbox.MoveOptions
+	addRemoteFlag(cmd, "from", "take the sandbox from `REMOTE`, under a lease", &url,
+		a.withHome(func(ctx context.Context, h *sandbox.Home, args []string) error {
+			opts.Name, opts.WakeOptions = args[0], *wake
+			done := busy("waking " + opts.Name)
+			s, err := h.ResumeFrom(ctx, url, opts)
+			if done(); errors.Is(err, remote.ErrHeld) && !opts.Force {
+				return errors.Join(err, errors.New("if that host is gone, --force takes the sandbox as it was last suspended to the remote"))
+			} else if err != nil {
+				return offerReboot(err)
+			}
+			return a.reportWake(s.Name(), s.Woke(), "")
+		}))
+	addAccessFlags(cmd, &opts.Options)
+	cmd.Flags().BoolVar(&opts.Force, "force", false, "with --from, take the sandbox even from a host that holds it")
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if !cmd.Flags().Changed("from") && (opts.Force || len(opts.Volumes)+len(opts.Egress)+len(opts.Ports) > 0) {
+			return errors.New("--force, --volume, --egress and --publish go only with --from")
+		}
+		return nil
+	}
+}
+
+func (a *app) superviseCommand() *cobra.Command {
+	var opts sandbox.SuperviseOptions
+	cmd := a.command(&cobra.Command{
+		Use:   "supervise NAME REMOTE [CMD...]",
+		Short: "Keep a sandbox running until SIGTERM, then suspend it to a remote",
+		Long: `Take a sandbox from a remote, and keep it running in the foreground. SIGTERM or
+SIGINT suspends it to the remote; vmmctl exits 0 once it is durable there.
+
+It waits while another host holds the sandbox. If the remote has none of that name,
+it creates one from the template, and starts CMD in it. It prints the name once the
+guest has answered, and exits 1 if the sandbox crashes or loses its lease.`,
+		Example: "  vmmctl supervise agent-7 s3://agents/prod --template python -- python3 /agent.py",
+		RunE: a.withHome(func(ctx context.Context, h *sandbox.Home, args []string) error {
+			opts.Name = args[0]
+			opts.Started = func(ctx context.Context, s *sandbox.Sandbox, created bool) (err error) {
+				result := wakeResultOf(s.Name(), s.Woke())
+				if created && len(args) > 2 {
+					if result.Process, err = s.Start(ctx, sandbox.Command{Args: args[2:]}); err != nil {
+						return err
+					}
+				}
+				return a.report(result, s.Name())
+			}
+			err := h.Supervise(ctx, args[1], opts)
+			if err != nil && ctx.Err() != nil {
+				// The signal is no failure here, and must not hide one.
+				notef("vmmctl: %v", err)
+				return exitStatus(exitFailed)
+			}
+			return err
+		}),
+	})
+	addAccessFlags(cmd, &opts.Options)
+	addWakeFlags(cmd, &opts.WakeOptions)
+	cmd.Flags().StringVar(&opts.Template, "template", "", "the `TEMPLATE`, if the sandbox is new (default base)")
+	a.completeFlag(cmd, "template", "TEMPLATE")
+	return cmd
+}
