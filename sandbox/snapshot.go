@@ -21,6 +21,8 @@ type Snapshot struct {
 	Pages int64
 	// Clients counts the commands and copies that were in progress. After a suspend they wait for a wake.
 	Clients int
+	// MMIOExits is that of Stats when it was taken. If it has risen since a look, the guest was at work in between.
+	MMIOExits uint64
 }
 
 // Snapshot saves one instant of the sandbox, and returns once that is durable. A running sandbox
@@ -112,7 +114,7 @@ func (s *Sandbox) commit(ctx context.Context, r *record, meta snapshot.Meta, sus
 	defer func() { err = errors.Join(err, w.Close()) }()
 	err = s.dir.Capture(ctx, w, r.Memory, suspend, func(saved *vmproto.Saved) (err error) {
 		header.Spec, taken.Pause, taken.Pages = saved.Spec, time.Duration(saved.PauseNanos), saved.Pages
-		taken.Clients = saved.Clients
+		taken.Clients, taken.MMIOExits = saved.Clients, saved.MMIOExits
 		if meta.State, err = vmproto.JoinState(header, saved.Machine); err != nil {
 			return err
 		}

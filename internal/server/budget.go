@@ -96,7 +96,7 @@ func (s *scheduler) evictOne(ctx context.Context) (freed int64) {
 			if err != nil || info.State != sandbox.Running || s.busy(ctx, e, box, info) {
 				return
 			}
-			if s.suspend(ctx, box, "budget") {
+			if s.suspend(ctx, e, box, "budget") {
 				freed = info.Memory
 				s.locked(func() { e.ram, s.reserved = 0, s.reserved+freed })
 			}

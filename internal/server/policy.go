@@ -95,7 +95,7 @@ func (s *scheduler) tend(ctx context.Context, e *entry, chores chan struct{}) {
 		return
 	}
 	if idle {
-		s.suspend(ctx, box, "idle")
+		s.suspend(ctx, e, box, "idle")
 	}
 	if due {
 		if err := s.save(ctx, box, info); err != nil {
@@ -107,18 +107,19 @@ func (s *scheduler) tend(ctx context.Context, e *entry, chores chan struct{}) {
 	_, _, _ = s.refresh(e) // A sandbox that is gone takes nothing from the budget.
 }
 
-// suspend reports whether the sandbox is now asleep.
-func (s *scheduler) suspend(ctx context.Context, box *sandbox.Sandbox, reason string) bool {
+// suspend is for a sandbox that was just found quiet, and reports whether it is now asleep.
+func (s *scheduler) suspend(ctx context.Context, e *entry, box *sandbox.Sandbox, reason string) bool {
 	taken, err := box.Suspend(ctx)
 	if err != nil {
 		s.report(ctx, "suspend", box.Name(), err)
 		return false
 	}
 	s.metrics.suspended(reason, taken)
-	if taken.Clients == 0 {
+	if taken.Clients == 0 && taken.MMIOExits <= e.activity.last.MMIOExits {
 		return true
 	}
-	// Another program began a command just as the sandbox went to sleep, and is waiting on it.
+	// A command of another program's, or a reply from the network, came just as the
+	// sandbox went to sleep. The guest has taken it, so nothing else would wake it.
 	if _, err := box.Resume(context.WithoutCancel(ctx), sandbox.WakeOptions{}); err != nil {
 		s.report(ctx, "resume", box.Name(), err)
 	}

@@ -60,6 +60,8 @@ type Saved struct {
 	Pages int64 `json:"pages"`
 	// Clients were using the guest when the capture ended.
 	Clients int `json:"clients,omitempty"`
+	// MMIOExits is that of Stats, at the same time.
+	MMIOExits uint64 `json:"mmio_exits,omitempty"`
 	// WorkingSet is a guess at the pages that a wake from it will touch.
 	WorkingSet []uint32 `json:"working_set,omitempty"`
 }

@@ -142,7 +142,8 @@ func join(socket, guest io.ReadWriteCloser) {
 func (s *server) capture(conn *os.File, suspend bool) error {
 	pages, replied := vmproto.NewPageWriter(conn), false
 	err := s.machine.Capture(pages, suspend, func(saved *vmproto.Saved) error {
-		replied, saved.Clients = true, s.stats().Clients
+		stats := s.stats()
+		replied, saved.Clients, saved.MMIOExits = true, stats.Clients, stats.MMIOExits
 		if err := errors.Join(pages.Close(), vmproto.Send(conn, vmproto.Reply{Saved: saved})); err != nil {
 			return err
 		}
