@@ -50,6 +50,9 @@ func BenchmarkHandOff(b *testing.B) {
 		must(bucket.PutFile(b.Context(), "report", bytes.NewReader(data), remote.Provenance{}))(b)
 		must(bucket.GetFile(b.Context(), "report", io.Discard))(b)
 	}}}
+	for _, way := range ways {
+		way.handOff([]byte("a server's first write is slow"))
+	}
 	random := rand.NewChaCha8([32]byte{})
 	for _, size := range []int{4 << 10, 256 << 20} {
 		data := make([]byte, size)
