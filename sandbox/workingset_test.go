@@ -4,6 +4,8 @@ package sandbox
 
 import (
 	"errors"
+	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -144,4 +146,44 @@ func resident(file *os.File, page int64) bool {
 	var state byte
 	_, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapping[0])), snapshot.PageSize, uintptr(unsafe.Pointer(&state)))
 	return errno == 0 && state&1 != 0
+}
+
+// BenchmarkMappedWake times a wake that touches 4,096 pages of a 1 GiB template, in clusters of
+// one to seven. "Cold" drops only the template's memory file from the page cache.
+func BenchmarkMappedWake(b *testing.B) {
+	const filled = 250_000
+	random, touched := rand.New(rand.NewPCG(1, 2)), "working-set"
+	for n := 0; n < 4096; {
+		first := 1024 + random.IntN(filled-8)
+		for i := range min(1+random.IntN(7), 4096-n) {
+			touched, n = fmt.Sprint(touched, " ", first+i), n+1
+		}
+	}
+	h := must(Open(Config{Home: b.TempDir()}))
+	id := must(h.BuildTemplate(background, template.Spec{Name: "probe", Probe: true, Memory: 1 << 30,
+		Run: []string{fmt.Sprint("fill 1024 ", filled, " 1"), touched}})).Snapshot
+	image := must(h.store.Load(id))
+	defer image.Close()
+	file := must(h.store.BaseFile(background, image))
+	defer file.Close()
+	records := map[string][]uint32{"prefetch": h.store.WorkingSet(id), "none": nil}
+	for _, cache := range []string{"cold", "warm"} {
+		for _, record := range []string{"none", "prefetch"} {
+			b.Run(cache+"/"+record, func(b *testing.B) {
+				check(b, h.store.SaveWorkingSet(id, records[record]))
+				var took []time.Duration
+				for b.Loop() {
+					if cache == "cold" {
+						check(b, unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED))
+					}
+					s := create(b, h, "a")
+					took = append(took, s.Woke().Ready)
+					check(b, s.Remove(background, true))
+				}
+				slices.Sort(took)
+				b.ReportMetric(0, "ns/op")
+				b.ReportMetric(took[len(took)/2].Seconds()*1000, "median-ms")
+			})
+		}
+	}
 }

@@ -90,8 +90,10 @@ func (a *app) trace(ctx context.Context, w *watcher, duration, interval time.Dur
 		} else if err != nil {
 			return err
 		}
-		if err := a.printSample(now.since(last)); err != nil {
-			return err
+		if !ended { // a part of an interval shows only in the totals
+			if err := a.printSample(now.since(last)); err != nil {
+				return err
+			}
 		}
 		last = now
 	}
