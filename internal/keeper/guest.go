@@ -146,9 +146,12 @@ func (g *guest) attach(s *sandbox.Sandbox, info sandbox.Info) error {
 	g.serving.Store(true)
 	go k.serveCalls(attachment, s, info)
 	go func(n *network.Network) {
-		n.Serve(l.Link)
+		missed := n.Serve(l.Link)
 		g.serving.Store(false)
 		close(l.done)
+		if missed {
+			g.wake()
+		}
 		k.review(g.name)
 	}(g.network)
 	return nil

@@ -106,32 +106,4 @@ func admissible(frame []byte) bool {
 	return false
 }
 
-// kind is what a frame from the stack means to a program in the guest.
-type kind int
-
-const (
-	chatter     kind = iota // nothing: ARP, ICMP, or an acknowledgement
-	news                    // data, a new connection, or the end of one
-	windowProbe             // that there is data, for which the guest had no room
-)
-
-func classify(frame []byte) kind {
-	if header.Ethernet(frame).Type() != header.IPv4ProtocolNumber {
-		return chatter
-	}
-	switch ip := header.IPv4(frame[header.EthernetMinimumSize:]); ip.TransportProtocol() {
-	case header.UDPProtocolNumber:
-		return news
-	case header.TCPProtocolNumber:
-		// A probe repeats one byte that was acknowledged, with no PSH.
-		switch segment := header.TCP(ip.Payload()); {
-		case segment.Flags() != header.TCPFlagAck, len(segment.Payload()) > 1:
-			return news
-		case len(segment.Payload()) == 1:
-			return windowProbe
-		}
-	}
-	return chatter
-}
-
 func isReset(err error) bool { return errors.Is(err, syscall.ECONNRESET) }

@@ -113,12 +113,16 @@ func newWorld(t testing.TB, rules string) *world {
 	return w
 }
 
-func (w *world) wake() {
+func newLink(t testing.TB) (guest, host *os.File) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-	must(w.t, err)
-	link := os.NewFile(uintptr(fds[0]), "guest")
+	must(t, err)
+	return os.NewFile(uintptr(fds[0]), "guest"), os.NewFile(uintptr(fds[1]), "host")
+}
+
+func (w *world) wake() {
+	link, host := newLink(w.t)
 	w.link.Store(link)
-	w.serving.Go(func() { w.Serve(os.NewFile(uintptr(fds[1]), "host")) })
+	w.serving.Go(func() { w.Serve(host) })
 	w.serving.Go(func() {
 		frame := make([]byte, maxFrame)
 		for size, err := link.Read(frame); err == nil; size, err = link.Read(frame) {
@@ -139,6 +143,20 @@ func (w *world) await(c chan struct{}, what string) {
 	case <-time.After(patience):
 		w.t.Fatalf("the network was never %s", what)
 	}
+}
+
+// until waits for something to be true of the outbox.
+func (w *world) until(what string, holds func(*outbox) bool) {
+	w.t.Helper()
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
+		w.out.mu.Lock()
+		held := holds(w.out)
+		w.out.mu.Unlock()
+		if held {
+			return
+		}
+	}
+	w.t.Fatal("gave up waiting until " + what)
 }
 
 func (w *world) dial(network, addr string) (conn net.Conn, err error) {

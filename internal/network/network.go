@@ -30,11 +30,6 @@ const (
 	guestMAC   = "\x02\x54\x50\x00\x00\x02"
 	gatewayMAC = "\x02\x54\x50\x00\x00\x01"
 	maxFrame   = 14 + 1500
-	// maxQueued is how many frames wait for the guest. Later ones are dropped.
-	maxQueued = 512
-	// maxRefused tells a guest that was put to sleep while it was catching up, and must be woken,
-	// from one that has stopped reading, and may sleep. That many probes take about 15 s.
-	maxRefused = 10
 )
 
 // Host is the outside world.
@@ -61,12 +56,10 @@ type Config struct {
 
 // Network serves one guest.
 type Network struct {
-	config  Config
-	out     chan []byte             // frames for the guest
-	open    atomic.Int64            // connections, and lookups in progress
-	link    atomic.Pointer[os.File] // nil while the guest sleeps
-	refused atomic.Int64            // window probes that the guest has had, awake, since its last data
-	work    sync.WaitGroup
+	config Config
+	out    *outbox
+	open   atomic.Int64 // connections, and lookups in progress
+	work   sync.WaitGroup
 
 	mu        sync.Mutex // for the fields below it
 	session   *session   // nil until it is needed: most guests never send a packet
@@ -76,7 +69,7 @@ type Network struct {
 
 // New returns a network with no link.
 func New(config Config) *Network {
-	return &Network{config: config, listeners: map[egress.Port]net.Listener{}, out: make(chan []byte, maxQueued)}
+	return &Network{config: config, listeners: map[egress.Port]net.Listener{}, out: newOutbox(config.Wake)}
 }
 
 // Publish listens on a port of the host for the guest, unless it does so already.
@@ -105,27 +98,30 @@ func family(addr netip.Addr) string {
 
 // Serve carries frames over link, a non-blocking SOCK_SEQPACKET socket, until either end closes
 // it. It must have returned before it is called again.
-func (n *Network) Serve(link *os.File) {
-	n.link.Store(link)
-	stop := make(chan struct{})
-	var sender sync.WaitGroup
-	sender.Go(func() { n.send(link, stop) })
-	defer func() {
-		n.link.Store(nil)
-		link.Close()
-		close(stop)
-		sender.Wait()
-	}()
+//
+// It reports whether the guest should be woken, for something that came as it fell asleep and
+// will not come again.
+func (n *Network) Serve(link *os.File) (missed bool) {
+	n.out.linked()
+	stop, sentAll := make(chan struct{}), make(chan bool)
+	go func() { sentAll <- n.send(link, stop) }()
+	readAll := n.receive(link)
+	link.Close()
+	close(stop)
+	return n.out.unlinked(<-sentAll && readAll)
+}
+
+// receive returns when the link ends, and reports whether the VM had read all that was written to it.
+func (n *Network) receive(link *os.File) (readAll bool) {
 	frame := make([]byte, maxFrame)
-	for {
-		size, err := link.Read(frame)
-		if isReset(err) {
-			continue // The VM left frames unread. Those that it wrote are still to come.
-		}
-		if err != nil {
-			return
-		}
-		if admissible(frame[:size]) {
+	for readAll = true; ; {
+		switch size, err := link.Read(frame); {
+		case isReset(err):
+			readAll = false // The frames that it wrote are still to come.
+		case err != nil:
+			return readAll
+		case admissible(frame[:size]):
+			n.out.heard()
 			if s := n.current(); s != nil {
 				s.inject(frame[:size])
 			}
@@ -133,36 +129,17 @@ func (n *Network) Serve(link *os.File) {
 	}
 }
 
-func (n *Network) send(link *os.File, stop <-chan struct{}) {
+// send reports whether it wrote every frame that it took.
+func (n *Network) send(link *os.File, stop <-chan struct{}) bool {
 	for {
 		select {
-		case frame := <-n.out:
-			// A frame that dies with the link is sent again by TCP, and that wakes the guest.
+		case frame := <-n.out.frames:
 			if _, err := link.Write(frame); err != nil {
-				return
+				return false
 			}
 		case <-stop:
-			return
+			return true
 		}
-	}
-}
-
-// enqueue takes a frame from the stack.
-func (n *Network) enqueue(frame []byte) {
-	switch kind, awake := classify(frame), n.link.Load() != nil; {
-	case awake && kind == news:
-		n.refused.Store(0)
-	case awake && kind == windowProbe:
-		n.refused.Add(1)
-	case awake:
-	case kind == news, kind == windowProbe && n.refused.Load() < maxRefused:
-		defer n.config.Wake()
-	default:
-		return
-	}
-	select {
-	case n.out <- frame:
-	default:
 	}
 }
 
@@ -188,13 +165,7 @@ func (n *Network) Reset() {
 		n.session.close()
 		n.session = nil
 	}
-	for {
-		select {
-		case <-n.out:
-		default:
-			return
-		}
-	}
+	n.out.reset()
 }
 
 // Close ends every connection and closes the published ports.

@@ -10,7 +10,6 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"time"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
@@ -85,9 +84,9 @@ func TestOnlyNewsWakes(t *testing.T) {
 		header.TCPFlagAck:                     chatter,
 		header.TCPFlagAck | header.TCPFlagPsh: news,
 		header.TCPFlagAck | header.TCPFlagFin: news,
-		header.TCPFlagRst:                     news,
+		header.TCPFlagRst:                     newsOnce,
 	} {
-		if got := classify(segment(flags)); got != want {
+		if got := newOutbox(nil).classify(segment(flags)); got != want {
 			t.Errorf("flags %v are of kind %v", flags, got)
 		}
 	}
@@ -98,11 +97,7 @@ func TestFullWindowWakesOnlyAGuestThatWasReading(t *testing.T) {
 	guest, server := w.connect()
 	const size = 1 << 20
 	go server.Write(make([]byte, size))
-	for deadline := time.Now().Add(patience); w.refused.Load() == 0; time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("the guest's window never filled")
-		}
-	}
+	w.until("the guest's window is full", func(o *outbox) bool { return o.refused > 0 })
 	w.sleep()
 	w.await(w.woken, "woken")
 	w.wake()
@@ -110,12 +105,55 @@ func TestFullWindowWakesOnlyAGuestThatWasReading(t *testing.T) {
 	must(t, err)
 
 	woken := false
-	n := New(Config{Wake: func() { woken = true }})
-	n.refused.Store(maxRefused)
+	o := newOutbox(func() { woken = true })
+	o.refused = maxRefused
 	probe := append(segment(header.TCPFlagAck), 0)
 	header.IPv4(probe[14:]).SetTotalLength(41)
-	if n.enqueue(probe); woken || classify(probe) != windowProbe {
+	if o.put(probe); woken || o.classify(probe) != windowProbe {
 		t.Error("a guest that had stopped reading was woken")
+	}
+}
+
+func TestRoomForAStalledUploadWakesTheGuest(t *testing.T) {
+	w := newWorld(t, "public")
+	guest, server := w.connect()
+	go io.Copy(guest, rand.NewChaCha8([32]byte{}))
+	// The upload has stalled once the window has stayed shut for a while.
+	shut := 0
+	w.until("the server's window is shut", func(o *outbox) bool {
+		if shut++; len(o.narrow) == 0 {
+			shut = 0
+		}
+		return shut == 30
+	})
+	w.sleep()
+	go io.Copy(io.Discard, server)
+	w.await(w.woken, "woken")
+}
+
+func TestWhatComesOnceIsNotLostToASuspend(t *testing.T) {
+	for _, c := range []struct {
+		flags        header.TCPFlags
+		read, missed bool
+	}{
+		{header.TCPFlagRst, false, true},
+		{header.TCPFlagRst, true, false},
+		{header.TCPFlagAck, false, false},
+	} {
+		n := New(Config{Wake: func() { t.Error("a guest with a link was woken") }})
+		guest, host := newLink(t)
+		missed := make(chan bool)
+		n.out.linked()
+		go func() { missed <- n.Serve(host) }()
+		n.out.put(segment(c.flags))
+		if c.read {
+			_, err := guest.Read(make([]byte, maxFrame))
+			must(t, err)
+		}
+		guest.Close()
+		if got := <-missed; got != c.missed {
+			t.Errorf("flags %v, read %v: missed = %v", c.flags, c.read, got)
+		}
 	}
 }
 

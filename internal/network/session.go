@@ -52,7 +52,7 @@ func newSession(n *Network) (*session, error) {
 	var err error
 	s.endpoint, err = newEndpoint(gatewayMAC, gatewayAddr, func(frame []byte) {
 		if s.ctx.Err() == nil { // The resets of a closing session are not for the next guest.
-			n.enqueue(frame)
+			n.out.put(frame)
 		}
 	})
 	if err != nil {
