@@ -123,8 +123,28 @@ func (s *server) handler() http.Handler {
 			s.fail(w, r, refusef(http.StatusUnauthorized, "the token is missing or wrong: send it as Authorization: Bearer TOKEN"))
 			return
 		}
+		if _, pattern := mux.Handler(r); pattern == "" {
+			s.fail(w, r, unrouted(mux, w, r))
+			return
+		}
 		mux.ServeHTTP(w, r)
 	})
+}
+
+// unrouted says why no route takes a request. The mux's own answer would not be JSON.
+func unrouted(mux *http.ServeMux, w http.ResponseWriter, r *http.Request) error {
+	var methods []string
+	other := *r
+	for _, other.Method = range []string{http.MethodGet, http.MethodPost, http.MethodPut, http.MethodDelete} {
+		if _, pattern := mux.Handler(&other); pattern != "" {
+			methods = append(methods, other.Method)
+		}
+	}
+	if len(methods) == 0 {
+		return refusef(http.StatusNotFound, "there is no route %.200q: see /v1/openapi.yaml", r.URL.Path)
+	}
+	w.Header().Set("Allow", strings.Join(methods, ", "))
+	return refusef(http.StatusMethodNotAllowed, "%.200q takes %s, not %.20s", r.URL.Path, strings.Join(methods, " or "), r.Method)
 }
 
 func (s *server) authorized(r *http.Request) bool {

@@ -2,8 +2,11 @@ package server
 
 import (
 	"errors"
+	"fmt"
+	"io"
 	"maps"
 	"net"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
@@ -71,6 +74,23 @@ func TestBadRequestsNameTheirCause(t *testing.T) {
 	c.refused("DELETE /v1/snapshots/nope", "", 404, "nope")
 	if reply := c.ok("GET /v1/sandboxes", "") + c.ok("GET /v1/snapshots", ""); reply != "[]\n[]\n" {
 		t.Errorf("refused requests left %s", reply)
+	}
+}
+
+func TestUnknownRoutesFailInJSON(t *testing.T) {
+	api := httptest.NewServer((&server{metrics: newMetrics(Config{})}).handler())
+	defer api.Close()
+	for path, want := range map[string]string{
+		"/sandboxes":             `404 {"error":"there is no route`,
+		"/v1/sandboxes/box/exec": `405 {"error":"\"/v1/sandboxes/box/exec\" takes POST, not GET"}`,
+	} {
+		response, err := api.Client().Get(api.URL + path)
+		must(t, err)
+		body, err := io.ReadAll(response.Body)
+		must(t, errors.Join(err, response.Body.Close()))
+		if got := fmt.Sprintf("%d %s", response.StatusCode, body); !strings.HasPrefix(got, want) {
+			t.Errorf("%s: %s", path, got)
+		}
 	}
 }
 
