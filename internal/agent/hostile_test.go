@@ -107,6 +107,49 @@ func TestAGuestThatIgnoresTheWindowIsNotBuffered(t *testing.T) {
 	})
 }
 
+func TestTinyPiecesAreJoinedOrBounded(t *testing.T) {
+	for _, alternate := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			script := []wire.Message{&wire.OK{}}
+			for i := range uint64(2 * maxPieces) {
+				script = append(script, &wire.Output{Offset: i, Stderr: alternate && i%2 == 1, Data: []byte{'x'}})
+			}
+			source := bytes.NewReader(encode(t, append(script, &wire.End{Exit: wire.Exit{Offset: 2 * maxPieces}})...))
+			client := New(func(context.Context) (io.ReadWriteCloser, error) { return scripted{source, io.Discard}, nil })
+			stuck, output := io.Pipe()
+			go func() {
+				_, err := client.Attach(t.Context(), "p", Streams{Stdout: output, Stderr: output})
+				output.CloseWithError(err)
+			}()
+			synctest.Wait()
+			if heldBack := source.Len() > 0; heldBack != alternate {
+				t.Errorf("alternating streams %v: %d of %d bytes were left with the guest", alternate, source.Len(), source.Size())
+			}
+			if n, err := io.Copy(io.Discard, stuck); n != 2*maxPieces || err != nil {
+				t.Errorf("delivered %d bytes: %v", n, err)
+			}
+		})
+	}
+}
+
+func TestInputThatCannotBeDeliveredFailsTheCommand(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var dialled atomic.Bool
+		_, err := New(func(context.Context) (io.ReadWriteCloser, error) {
+			if dialled.Swap(true) {
+				return nil, errGone
+			}
+			ours, theirs := net.Pipe()
+			go io.Copy(io.Discard, theirs)
+			go theirs.Write(encode(t, &wire.OK{}))
+			return ours, nil
+		}).Run(t.Context(), wire.Spec{}, Streams{Stdin: strings.NewReader("input")})
+		if !errors.Is(err, errGone) {
+			t.Errorf("got %v", err)
+		}
+	})
+}
+
 func FuzzGuestReplies(f *testing.F) {
 	f.Add(encode(f, &wire.OK{}, &wire.Output{Data: []byte("a")}, &wire.Output{Offset: 5, Stderr: true, Data: []byte("b")}, &wire.End{Exit: wire.Exit{Offset: 9}}))
 	f.Add(encode(f, &wire.Error{Cause: 200, Message: "no"}))

@@ -129,8 +129,8 @@ func (c *Client) control(ctx context.Context, id string, streams Streams) {
 }
 
 // feed sends stdin to a process, a piece at a time, and keeps each piece until
-// the guest has accepted it. It fails only if stdin does, or if the guest has
-// lost input: the reader reports everything else.
+// the guest has accepted it. It fails if stdin does, or if a piece cannot be
+// delivered: the process would wait for it for good.
 func (c *Client) feed(ctx context.Context, id string, stdin io.Reader) error {
 	pieces := readAhead(ctx, stdin)
 	input := wire.Input{ID: id, Writer: newToken()}
@@ -162,8 +162,8 @@ func (c *Client) feed(ctx context.Context, id string, stdin io.Reader) error {
 			}
 		}
 	})
-	if _, refused := errors.AsType[*wire.Error](err); refused && !errors.Is(err, wire.ErrNoProcess) {
-		return err
+	if err != nil && !errors.Is(err, wire.ErrNoProcess) {
+		return streamError{fmt.Errorf("send the input: %w", err)}
 	}
 	return readErr
 }

@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"math"
@@ -10,9 +9,13 @@ import (
 	"github.com/torpor/torpor/internal/wire"
 )
 
-// maxQueued bounds the output that waits for the caller. An honest guest stays
-// under it: it sends one window, and one more after a gap.
-const maxQueued = 2 * (wire.Window + wire.MaxData)
+// Bounds on the output that waits for the caller. An honest guest stays under
+// them: it sends one window, and one more after a gap.
+const (
+	maxQueued = 2 * (wire.Window + wire.MaxData)
+	// maxPieces is for a guest that changes streams at every byte. Its log holds half as many changes.
+	maxPieces = 1 << 17
+)
 
 // A reader carries one process's output to the caller. One goroutine receives
 // and another delivers, so a caller whose writer is blocked still redials after
@@ -76,7 +79,7 @@ func (r *reader) receive(ctx context.Context, conn *wire.Conn) (answered bool, e
 				return true, wire.Errorf(wire.ErrProtocol, "the guest sent %d bytes at offset %d, when %d was next", size, m.Offset, r.attach.Offset)
 			}
 			r.attach.Offset = m.Offset + size
-			r.push(wire.Output{Offset: m.Offset, Stderr: m.Stderr, Data: bytes.Clone(m.Data)})
+			r.push(m)
 		case *wire.End:
 			if m.Exit.Offset < r.attach.Offset {
 				return true, wire.Errorf(wire.ErrProtocol, "the guest ended its output at offset %d, after sending %d", m.Exit.Offset, r.attach.Offset)
@@ -112,15 +115,26 @@ func (r *reader) position() uint64 {
 	return r.consumed
 }
 
-func (r *reader) push(output wire.Output) {
+// push queues a copy of output, joined to the piece before if it continues that.
+func (r *reader) push(output *wire.Output) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for r.queued > maxQueued && !r.left {
+	for (r.queued > maxQueued || len(r.queue) > maxPieces) && !r.left {
 		r.changed.Wait()
 	}
-	r.queue = append(r.queue, output)
+	if n := len(r.queue); n == 0 || !continues(&r.queue[n-1], output) {
+		r.queue = append(r.queue, wire.Output{Offset: output.Offset, Stderr: output.Stderr})
+	}
+	last := &r.queue[len(r.queue)-1]
+	last.Data = append(last.Data, output.Data...)
 	r.queued += len(output.Data)
 	r.changed.Broadcast()
+}
+
+// continues reports whether next can be joined to last. Large pieces stay apart, to spare a copy.
+func continues(last, next *wire.Output) bool {
+	const maxJoined = 16 << 10
+	return last.Stderr == next.Stderr && last.Offset+uint64(len(last.Data)) == next.Offset && len(last.Data)+len(next.Data) <= maxJoined
 }
 
 // finish ends the queue. Only the first call counts.
