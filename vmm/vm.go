@@ -188,8 +188,6 @@ func (vm *VM) Close() error {
 // Changes adds to into the pages of RAM that changed since the last call, or since the machine
 // was made. The guest may be running. What it has added stays valid when it fails.
 func (vm *VM) Changes(into bitmap.Changes) error {
-	// KVM's log has only the guest's writes; RAM knows those of devices, rings included.
-	into.Merge(vm.ram.Changes())
 	for slot, region := range vm.ram.Regions() {
 		log := bitmap.New(int64(len(region.Mem)) / memmap.PageSize)
 		if err := vm.kvm.DirtyLog(uint32(slot), log); err != nil {
@@ -197,6 +195,9 @@ func (vm *VM) Changes(into bitmap.Changes) error {
 		}
 		into.Written[region.Off/memmap.PageSize/64:].Merge(log)
 	}
+	// KVM's log has only the guest's writes; RAM knows those of devices, and the discards. It comes
+	// second: a discard that was reported later than a write which followed it would undo that write.
+	into.Merge(vm.ram.Changes())
 	return nil
 }
 

@@ -116,6 +116,33 @@ func TestRAMPast4GiBIsReachedAndLogged(t *testing.T) {
 	}
 }
 
+// The RAM is large so that taking its changes is slow, and both steps often fall within one taking.
+func TestADiscardIsNeverReportedAfterTheWriteThatFollowedIt(t *testing.T) {
+	const first = memmap.LowEnd / page
+	g := boot(t, 64<<30, 1)
+	for range 20 {
+		written := make(chan error, 1)
+		go func() {
+			err := g.ram.Physical().Discard(memmap.HighStart, 16*page)
+			if err == nil {
+				_, err = g.try(probe.Fill(first, 1, 7))
+			}
+			written <- err
+		}()
+		zero := false
+		for rounds := 2; rounds > 0; rounds -= len(written) {
+			changes := bitmap.NewChanges(g.ram.Size() / page)
+			if err := g.Changes(changes); err != nil {
+				t.Fatal(err)
+			}
+			zero = (zero || changes.Zeroed.Has(first)) && !changes.Written.Has(first)
+		}
+		if err := <-written; err != nil || zero && !g.changes().Has(first) {
+			t.Fatalf("a snapshot would hold zeros for a written page, or %v", err)
+		}
+	}
+}
+
 // The guest takes a command one port access at a time, so these saves fall on half-done instructions.
 func TestRestoreInTheMiddleOfPortIO(t *testing.T) {
 	g := boot(t, 8<<20, 2)
