@@ -29,8 +29,8 @@ type PagerConfig struct {
 	Extents []Extent
 	// Around is the size, in pages, of the aligned block that one fault fills. Zero means 16.
 	Around int64
-	// Fail is called if a fault cannot be served. The page then becomes inaccessible, so that
-	// the guest neither sees wrong bytes nor waits for good, and nothing more is loaded.
+	// Fail is called if a page cannot be loaded, for the guest or for a device. After a fault the page
+	// becomes inaccessible, so that the guest neither sees wrong bytes nor waits for good.
 	Fail func(error)
 }
 
@@ -82,6 +82,7 @@ func (p *Pager) add(e Extent) error {
 	if err := p.ram.remap(e, -1); err != nil {
 		return err
 	}
+	p.ram.back(e)
 	p.missing.Add(e.Off/PageSize, e.Len/PageSize)
 	return p.uffd.register(p.ram.mem[e.Off:][:e.Len])
 }
@@ -119,9 +120,6 @@ func (p *Pager) serve() {
 func (p *Pager) fault(page int64) {
 	mem := p.ram.mem[page*PageSize:][:PageSize]
 	err := p.fill(page, 1)
-	if err != nil && !errors.Is(err, os.ErrClosed) {
-		p.config.Fail(err)
-	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if errors.Is(p.err, os.ErrClosed) {
@@ -143,6 +141,14 @@ func (p *Pager) fill(first, n int64) error {
 	if !p.missing.Any(first, n) {
 		return nil
 	}
+	err := p.load(first, n)
+	if err != nil && !errors.Is(err, os.ErrClosed) {
+		p.config.Fail(err)
+	}
+	return err
+}
+
+func (p *Pager) load(first, n int64) error {
 	buffer := p.buffers.Get().(*[]byte)
 	defer p.buffers.Put(buffer)
 	around, total := p.config.Around, p.ram.Size()/PageSize

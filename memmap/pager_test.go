@@ -72,3 +72,14 @@ func TestPagingUnderConstantGC(t *testing.T) {
 		t.Errorf("%d pages are still missing", missing)
 	}
 }
+
+func TestAPageThatADeviceCannotHaveIsAFailure(t *testing.T) {
+	ram := newRAM(t, 1<<20)
+	var failure error
+	if _, err := ram.Page(PagerConfig{Source: bytes.NewReader(nil), Extents: []Extent{{0, 1 << 20}}, Fail: func(err error) { failure = err }}); err != nil {
+		t.Fatal(err)
+	}
+	if err := ram.Physical().Write([]byte{1}, 0); err == nil || failure != err {
+		t.Errorf("the device got %v, and the owner %v", err, failure)
+	}
+}

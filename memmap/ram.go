@@ -22,9 +22,6 @@ const (
 	LowEnd = 3 << 30
 	// HighStart is the guest's address of the RAM past LowEnd.
 	HighStart = 4 << 30
-
-	// maxPieces bounds the mappings that Discard can split RAM into, far below vm.max_map_count.
-	maxPieces = 16384
 )
 
 // ErrRange is returned for an access that is not wholly inside RAM.
@@ -37,6 +34,9 @@ type Extent struct{ Off, Len int64 }
 type RAM struct {
 	mem   []byte
 	pager *Pager // nil unless some pages come on demand
+	// backed is the extents that are not plain memory. It is complete before the guest runs.
+	backed     []Extent
+	backedSize int64
 
 	// mu makes a discard and its entry in changes one step for Changes.
 	mu      sync.Mutex
@@ -99,6 +99,7 @@ func (r *RAM) MapFile(f *os.File, extents []Extent) error {
 		if err := r.remap(e, int(f.Fd())); err != nil {
 			return err
 		}
+		r.back(e)
 	}
 	return nil
 }
@@ -160,33 +161,6 @@ func (r *RAM) WriteAt(p []byte, off int64) (int, error) {
 	// After the write, or a snapshot could take the mark, copy the old bytes and miss the new.
 	r.changes.Written.Add(pagesOf(off, len(p)))
 	return len(p), nil
-}
-
-// discard gives the host back the whole granules of a range, which then read as zeros.
-func (r *RAM) discard(off, n int64) error {
-	granule := int64(16 * PageSize)
-	for r.Size()/granule > maxPieces {
-		granule *= 2
-	}
-	start, end := (off+granule-1)/granule*granule, (off+n)/granule*granule
-	if start >= end {
-		return nil
-	}
-	first, count := start/PageSize, (end-start)/PageSize
-	remap := func() error {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		// MADV_DONTNEED would bring back a file's bytes, or fault into the Pager. A new mapping is zeros.
-		if err := r.remap(Extent{start, end - start}, -1); err != nil {
-			return err
-		}
-		r.changes.Zeroed.Add(first, count)
-		return nil
-	}
-	if r.pager != nil {
-		return r.pager.replace(first, count, remap)
-	}
-	return remap()
 }
 
 // Changes returns, and forgets, what the host did to RAM since the last call.

@@ -71,3 +71,10 @@ func TestADiscardedPageOfAFileIsZerosAndTheFileStays(t *testing.T) {
 		t.Errorf("%d pages were written and %d zeroed, want 2 and 16, once", c.Written.Count(), c.Zeroed.Count())
 	}
 }
+
+func TestALargeGuestGivesBackSmallBlocks(t *testing.T) {
+	mem, got := newRAM(t, 128<<30).Physical(), []byte{1}
+	if err := errors.Join(mem.Write(got, 100<<30), mem.Discard(100<<30, 64<<10), mem.Read(got, 100<<30)); err != nil || got[0] != 0 {
+		t.Errorf("the block holds %d: %v", got[0], err)
+	}
+}
