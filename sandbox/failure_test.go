@@ -19,6 +19,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/vmproc"
+	"github.com/torpor/torpor/internal/vmproto"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/template"
 )
@@ -193,6 +195,7 @@ func TestBadInputLeavesNothingBehind(t *testing.T) {
 		"1 to 8 vCPUs":         building(template.Spec{Name: "x", Probe: true, CPUs: 9}),
 		"unknown CPU baseline": building(template.Spec{Name: "x", Probe: true, Baseline: "z80"}),
 		`run "false"`:          building(template.Spec{Name: "probe", Probe: true, Run: []string{"false"}}),
+		"before a reboot":      errorOf(s.Resume(background, WakeOptions{Reboot: true})),
 		"suspend it first":     s.Remove(background, false),
 	} {
 		if err == nil || !strings.Contains(err.Error(), want) {
@@ -226,6 +229,66 @@ func TestAKilledProcessIsCrashedAtOnceAndCanBoot(t *testing.T) {
 	}
 	must(s.Suspend(background))
 	new(memory).verify(t, s) // nothing of the template's RAM may come back
+}
+
+func TestARollbackThatWasCutShortLeavesTheOldMachine(t *testing.T) {
+	h := newHome(t)
+	s := create(t, h, "a")
+	check(t, s.dir.Kill(background))
+	r := must(s.read())
+	r.Memory *= 2
+	check(t, s.write(r))
+	must(s.Resume(background, WakeOptions{}))
+	must(s.Snapshot(background, ""))
+	if got := must(s.Info()).Memory; got != probeTemplate.Memory {
+		t.Errorf("it has %d bytes of RAM", got)
+	}
+}
+
+func TestForceRemovesASandboxThatHoldsUpAnOperation(t *testing.T) {
+	s := create(t, newHome(t), "stuck")
+	check(t, syscall.Kill(wantState(t, s, Running).PID, syscall.SIGSTOP))
+	began, ended := make(chan struct{}), make(chan error)
+	go func() {
+		ended <- s.locked(background, func(*record, vmproc.Status) error {
+			close(began)
+			_, err := s.dir.Stats(background)
+			return err
+		})
+	}()
+	<-began
+	check(t, s.Remove(background, true))
+	if err := <-ended; !errors.Is(err, vmproc.ErrGone) {
+		t.Errorf("the operation got %v", err)
+	}
+}
+
+func TestAProcessIDOfAnotherNamespaceIsNeverSignalled(t *testing.T) {
+	s := create(t, newHome(t), "a")
+	path := filepath.Join(string(s.dir), "vm.lock")
+	status := must(os.ReadFile(path))
+	check(t, os.WriteFile(path, []byte(strings.Replace(string(status), "pid:[", "pid:[9", 1)), 0o600))
+	if err := s.Remove(background, true); err == nil || !strings.Contains(err.Error(), "another PID namespace") {
+		t.Errorf("got %v", err)
+	}
+	check(t, os.WriteFile(path, status, 0o600))
+	wantState(t, s, Running)
+}
+
+// A context that ends as the snapshot is committed must not leave a guest running that counts as suspended.
+func TestASuspendStandsOnceItIsCommitted(t *testing.T) {
+	h := newHome(t)
+	for range 10 {
+		s := create(t, h, "")
+		ctx, cancel := context.WithCancel(background)
+		w := must(h.store.Begin(background, must(s.read()).Snapshot))
+		check(t, s.dir.Capture(ctx, w, probeTemplate.Memory, true, func(*vmproto.Saved) error { cancel(); return nil }))
+		check(t, w.Close())
+		limit, stop := context.WithTimeout(background, time.Minute)
+		check(t, s.dir.Wait(limit))
+		stop()
+		wantState(t, s, Suspended)
+	}
 }
 
 func TestRacingCommandsTakeTurns(t *testing.T) {

@@ -28,7 +28,7 @@ var (
 	ErrNotFound = errors.New("no such sandbox")
 	// ErrExists reports that a name is in use.
 	ErrExists = errors.New("the name is in use")
-	// ErrRunning is returned by Remove without force.
+	// ErrRunning is returned by Remove without force, and by Resume with Reboot.
 	ErrRunning = errors.New("the sandbox is running")
 	// ErrCrashed is returned by every use of a crashed sandbox but Resume, Rollback and Remove.
 	ErrCrashed = errors.New("the sandbox has crashed")

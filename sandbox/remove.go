@@ -7,15 +7,20 @@ import (
 	"io/fs"
 	"os"
 	"strings"
+	"time"
 
 	"github.com/torpor/torpor/internal/fsutil"
 	"github.com/torpor/torpor/internal/keeper/keeperctl"
 	"github.com/torpor/torpor/snapshot"
 )
 
-// Remove destroys the sandbox and its disk. Its snapshots stay. A running sandbox needs force.
+// forcePatience is how long a forced removal waits for another operation, which may be waiting on a stuck guest.
+const forcePatience = 3 * time.Second
+
+// Remove destroys the sandbox and its disk. Its snapshots stay. A running sandbox needs force,
+// which also cuts short an operation on it that does not end within a few seconds.
 func (s *Sandbox) Remove(ctx context.Context, force bool) error {
-	unlock, err := fsutil.LockDir(ctx, string(s.dir))
+	unlock, err := s.lockToRemove(ctx, force)
 	if errors.Is(err, fs.ErrNotExist) {
 		return s.notFound()
 	} else if err != nil {
@@ -30,6 +35,23 @@ func (s *Sandbox) Remove(ctx context.Context, force bool) error {
 		return errors.Join(err, fmt.Errorf("%s: %w: suspend it first, or force its removal", s.name, ErrRunning))
 	}
 	return s.destroy(ctx)
+}
+
+func (s *Sandbox) lockToRemove(ctx context.Context, force bool) (unlock func(), err error) {
+	for force {
+		patience, cancel := context.WithTimeout(ctx, forcePatience)
+		unlock, err = fsutil.LockDir(patience, string(s.dir))
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+			return unlock, err
+		}
+		// By now the name may be another sandbox's.
+		if _, err := s.read(); !errors.Is(err, ErrNotFound) {
+			if err := s.dir.Kill(ctx); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return fsutil.LockDir(ctx, string(s.dir))
 }
 
 // Remove is Sandbox.Remove by name, which with force also works when Get does not.

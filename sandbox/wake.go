@@ -76,6 +76,9 @@ func (s *Sandbox) resume(ctx context.Context, opts WakeOptions, evenIfCrashed bo
 		return woke, err
 	}
 	err = s.locked(ctx, func(r *record, status vmproc.Status) (err error) {
+		if status.Running && opts.Reboot {
+			return fmt.Errorf("%s: %w: suspend it before a reboot", s.name, ErrRunning)
+		}
 		if status.Running {
 			if _, err = s.dir.Stats(ctx); !errors.Is(err, vmproc.ErrGone) { // it answers once the guest has
 				return err
@@ -113,6 +116,17 @@ func (s *Sandbox) newEpoch(r *record, status vmproc.Status) (err error) {
 		if r.Snapshot, err = s.dir.Origin(); err != nil {
 			return err
 		}
+		image, err := s.home.store.Load(r.Snapshot)
+		if err != nil {
+			return err
+		}
+		defer image.Close()
+		// A rollback that was cut short has left its target's shape in the record.
+		spec, _, err := readLabels(image)
+		if err != nil {
+			return err
+		}
+		r.CPUs, r.Memory = spec.CPUs, spec.Memory
 	}
 	r.Epoch++
 	return s.write(r)
@@ -127,7 +141,7 @@ func (s *Sandbox) startAgain(ctx context.Context, r *record, opts WakeOptions, b
 	return s.start(ctx, r, image, opts, began)
 }
 
-// start runs the locked sandbox from image, and meanwhile syncs its files and any others that are named.
+// start runs the locked sandbox from image, and meanwhile syncs its folder and the files that are named.
 func (s *Sandbox) start(ctx context.Context, r *record, image *snapshot.Image, opts WakeOptions, began time.Time, sync ...string) (Wake, error) {
 	installed, err := s.home.prefix()
 	if err != nil {
@@ -158,7 +172,7 @@ func (s *Sandbox) start(ctx context.Context, r *record, image *snapshot.Image, o
 		return Wake{}, err
 	}
 	synced := make(chan error, 1)
-	go func() { synced <- fsutil.Sync(append(s.dir.Durable(), sync...)...) }()
+	go func() { synced <- fsutil.Sync(append(sync, string(s.dir))...) }()
 	ready, err := starting.Wait(ctx)
 	answered := time.Now()
 	if err = errors.Join(s.explain(err, image.ID), <-synced); err != nil {

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"sync"
 
 	"github.com/torpor/torpor/devices/vsock"
@@ -108,8 +109,8 @@ func Open(config vmproto.Config, files vmproto.Files, hooks Hooks) (_ *Machine, 
 	}
 	context.AfterFunc(m.lost, func() { m.Fail(context.Cause(m.lost)) })
 	m.tracked = []*space{
-		{name: vmproto.SpaceRAM, source: m.ram, changes: m.VM.Changes},
-		{name: vmproto.SpaceDisk, source: m.disk, changes: m.disk.Changes},
+		{name: vmproto.SpaceRAM, source: m.ram, changes: m.VM.Changes, maxStaged: math.MaxInt64},
+		{name: vmproto.SpaceDisk, source: m.disk, changes: m.disk.Changes, maxStaged: maxStagedDisk},
 	}
 	hooks.Phase("load VM")
 	return m, nil

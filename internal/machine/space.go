@@ -15,6 +15,9 @@ import (
 const (
 	pageSize      = memmap.PageSize
 	pagesPerWrite = vmproto.MaxWrite / pageSize
+	// maxStagedDisk bounds, in pages, what is copied aside of a disk, which can be far larger than the
+	// host's memory. Past it, a guest that writes faster than the sink takes is paused for longer.
+	maxStagedDisk = 65536
 )
 
 // space is RAM or a disk, with the changes that no committed snapshot holds yet.
@@ -25,6 +28,8 @@ type space struct {
 		Size() int64
 	}
 	changes func(into bitmap.Changes) error
+	// maxStaged is how many pages one capture may copy aside.
+	maxStaged int64
 	// unsaved is all that captures have taken from changes since the last commit.
 	unsaved bitmap.Changes
 }
@@ -43,6 +48,7 @@ type spaceCopy struct {
 	staged bitmap.Set
 	zero   bitmap.Set
 	read   int64 // pages
+	aside  int64 // those of them that went to the stage
 }
 
 func (s *space) begin(sink vmproto.Sink) *spaceCopy {
@@ -69,11 +75,12 @@ func (c *spaceCopy) round(stream func(pages int64) bool) (int64, error) {
 	if c.read += n; n == 0 {
 		return 0, nil
 	}
-	if stream(n) {
+	if stream(n) || c.aside+n > c.maxStaged {
 		c.staged.Subtract(written)
 		return n, c.send(written)
 	}
 	c.staged.Merge(written)
+	c.aside += n
 	return n, c.copyAside(written)
 }
 

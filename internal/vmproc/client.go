@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -35,7 +36,18 @@ func (d Dir) call(ctx context.Context, request vmproto.Request) (*call, error) {
 	}); err != nil {
 		return nil, c.explain(err)
 	}
-	c.detach = context.AfterFunc(ctx, func() { _ = c.SetDeadline(time.Unix(1, 0)) })
+	expired := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		defer close(expired)
+		_ = c.SetDeadline(time.Unix(1, 0))
+	})
+	c.detach = sync.OnceValue(func() bool {
+		stopped := stop()
+		if !stopped {
+			<-expired // or it could overrule a deadline that the caller sets next
+		}
+		return stopped
+	})
 	request.Version = vmproto.Version
 	if err := vmproto.Send(c, request); err != nil {
 		c.close()

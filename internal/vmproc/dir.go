@@ -16,6 +16,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -44,7 +45,15 @@ type Status struct {
 	Running, Crashed bool
 	// Error says why a crashed process ended.
 	Error string
+	// foreign is set if PID is a number in another namespace, and so means nothing in ours.
+	foreign bool
 }
+
+// pidNamespace is empty where /proc does not tell.
+var pidNamespace = sync.OnceValue(func() string {
+	name, _ := os.Readlink("/proc/self/ns/pid")
+	return name
+})
 
 // Status looks at the process. It takes no lock, and never waits.
 func (d Dir) Status() (Status, error) {
@@ -63,7 +72,8 @@ func (d Dir) Status() (Status, error) {
 			return status, err
 		}
 	}
-	return Status{Running: true, PID: readStatus(file).PID}, err
+	process := readStatus(file)
+	return Status{Running: true, PID: process.PID, foreign: process.PID != 0 && process.Namespace != pidNamespace()}, err
 }
 
 func (d Dir) stoppedStatus(file *os.File) (Status, error) {
@@ -86,7 +96,7 @@ func locked(file *os.File) (bool, error) {
 
 // readStatus returns the zero Status for a file that is absent or not yet written.
 func readStatus(file *os.File) (status vmproto.Status) {
-	text := make([]byte, 8192)
+	text := make([]byte, 8*vmproto.MaxStatusError)
 	n, _ := file.ReadAt(text, 0)
 	_ = json.Unmarshal(text[:n], &status)
 	return status
@@ -114,9 +124,6 @@ func (d Dir) DropDisk() error {
 	return errors.Join(file.Sync(), file.Close())
 }
 
-// Durable returns the files that must be synced before a start is acknowledged.
-func (d Dir) Durable() []string { return []string{d.path(diskFile), string(d)} }
-
 // Console returns the console's log, which is at most about 1 MiB.
 func (d Dir) Console() ([]byte, error) {
 	text, err := os.ReadFile(d.path(consoleFile))
@@ -138,7 +145,11 @@ func (d Dir) await(ctx context.Context, kill bool) error {
 		if err != nil || !status.Running {
 			return err
 		}
-		if fd, err := unix.PidfdOpen(status.PID, unix.PIDFD_NONBLOCK); err == nil {
+		if status.foreign {
+			if kill {
+				return errors.New("the VM's process is in another PID namespace: end it from the container that started it")
+			}
+		} else if fd, err := unix.PidfdOpen(status.PID, unix.PIDFD_NONBLOCK); err == nil {
 			process := os.NewFile(uintptr(fd), "VM process")
 			// If the lock is still held, the id had not been reused when it was opened.
 			if again, _ := d.Status(); again == status {

@@ -35,7 +35,9 @@ const (
 
 // Config says how to make a machine from a snapshot.
 type Config struct {
-	Version int `json:"version"`
+	// Namespace names the PID namespace that the process is started in.
+	Namespace string `json:"namespace,omitempty"`
+	Version   int    `json:"version"`
 	// Boot starts the snapshot's kernel on its disk, in place of continuing from its RAM.
 	Boot bool `json:"boot,omitempty"`
 	// Base and Own say which memory files are given. Without Own, the snapshot's own pages load on demand.
@@ -114,9 +116,14 @@ type Phase struct {
 	Nanos int64  `json:"ns"`
 }
 
+// MaxStatusError bounds Status.Error, in characters.
+const MaxStatusError = 2048
+
 // Status is the content of the status file, as JSON.
 type Status struct {
 	PID int `json:"pid"`
+	// Namespace is that of Config.
+	Namespace string `json:"namespace,omitempty"`
 	// Error says why the process ended, if it knew.
 	Error string `json:"error,omitempty"`
 }

@@ -23,12 +23,14 @@ import (
 // Run returns when the process should exit. Exiting is the quickest way to destroy a VM, so it closes nothing.
 func Run() error {
 	began := time.Now()
+	// Dirty logging keeps the guest's pages small, so a huge page would only cost 2 MiB for a touch of 4 KiB.
+	_ = unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0)
 	config, err := readConfig(os.NewFile(vmproto.FDConfig, "config"))
 	if err != nil {
 		return fmt.Errorf("this program is started by vmmctl, and must be of the same release: %w", err)
 	}
 	status := os.NewFile(vmproto.FDStatus, "status")
-	if err := writeStatus(status, nil); err != nil {
+	if err := writeStatus(status, config.Namespace, nil); err != nil {
 		return err
 	}
 	s := &server{files: vmproto.InheritedFiles(config), console: newConsole(os.NewFile(vmproto.FDConsole, "console")),
@@ -50,7 +52,7 @@ func Run() error {
 	if err == nil {
 		err = s.serve(config)
 	}
-	return errors.Join(err, writeStatus(status, err))
+	return errors.Join(err, writeStatus(status, config.Namespace, err))
 }
 
 func readConfig(file *os.File) (config vmproto.Config, err error) {
@@ -65,10 +67,10 @@ func readConfig(file *os.File) (config vmproto.Config, err error) {
 	return config, err
 }
 
-func writeStatus(file *os.File, cause error) error {
-	status := vmproto.Status{PID: os.Getpid()}
+func writeStatus(file *os.File, namespace string, cause error) error {
+	status := vmproto.Status{PID: os.Getpid(), Namespace: namespace}
 	if cause != nil {
-		status.Error = cause.Error()
+		status.Error = fmt.Sprintf("%.*s", vmproto.MaxStatusError, cause)
 	}
 	text, err := json.Marshal(status)
 	if err == nil {
@@ -96,13 +98,16 @@ func (s *server) start(config vmproto.Config, phase func(string)) (warnings []st
 	if s.machine, err = machine.Open(config, s.files, hooks); err != nil {
 		return nil, err
 	}
+	// The layer's header says that the guest has run, which must still be known after a loss of power.
+	marked := make(chan error, 1)
+	go func() { marked <- s.files.Disk.Sync() }()
 	confined, err := confine.Apply(confine.Policy{Volumes: machine.Roots(config, s.files)})
 	if err != nil {
 		return nil, err
 	}
 	phase("confine")
 	hello, err := s.machine.Wake(context.Background())
-	return append(confined.Gaps, hello.Warnings...), err
+	return append(confined.Gaps, hello.Warnings...), errors.Join(err, <-marked)
 }
 
 // serve returns nil once the sandbox is suspended, or else why the guest ended.
