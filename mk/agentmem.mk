@@ -12,9 +12,15 @@ test-python: $(venv)/installed $(BUILD)/bin/agentmem ## Lint and test the Python
 	cd sdk/python && $(venv)/bin/ruff check && $(venv)/bin/ruff format --check
 	cd sdk/python && $(venv)/bin/mypy && $(venv)/bin/pytest -q
 
+# One environment, since PostgreSQL looks for extensions only under its own prefix.
+backends := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torpor/tools/backends
+conda = $(or $(shell command -v micromamba || command -v mamba || command -v conda),$(error Installing PostgreSQL and Valkey needs micromamba, mamba or conda on PATH))
+
 test-backends: ## Test team memory on real PostgreSQL and Valkey servers
-	tools=$$(scripts/need-conda pgvector valkey-server) && \
-	PATH=$$tools:$$PATH go test -count=1 -tags backends $(TESTFLAGS) ./internal/hostmem
+	@test -e '$(backends)/installed' || { rm -rf '$(backends)' && \
+		'$(conda)' create --yes --quiet --prefix '$(backends)' --override-channels --channel conda-forge \
+			postgresql pgvector valkey-server </dev/null && touch '$(backends)/installed'; }
+	PATH='$(backends)/bin':$$PATH go test -count=1 -tags backends $(TESTFLAGS) ./internal/hostmem
 
 bench-agentmem: $(BUILD)/bin/agentmem ## Measure agentmem; LOCOMO=FILE adds the recall evaluation
-	go run ./agentmem/internal/bench -program $(BUILD)/bin/agentmem -locomo '$(LOCOMO)'
+	go run ./agentmem/internal/bench -program $(BUILD)/bin/agentmem -locomo '$(LOCOMO)' -model '$(MODEL)' $(if $(MEMORIES),-memories $(MEMORIES))
