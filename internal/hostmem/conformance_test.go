@@ -292,6 +292,8 @@ func testRevocation(t *team) {
 	t.guest("evil").notify(hostapi.Notice{Revoked: "blog"})
 	t.same(t.guest("r").read(trusted), "digest", "unrelated", "claim")
 
+	_, err := t.hosts[0].Revoke(t.Context(), hostapi.OwnerSource, "")
+	t.is(err, api.ErrInvalid)
 	erased, err := t.hosts[0].Revoke(t.Context(), "blog", "")
 	if check(t, err); erased != 2 {
 		t.Errorf("erased %d, want 2", erased)
@@ -333,6 +335,22 @@ func testBadInput(t *team) {
 	t.is(err, api.ErrLimit)
 	t.same(g.read(everything), "fits")
 	check(t, t.verify())
+}
+
+func TestABadConfigurationIsNamed(t *testing.T) {
+	for text, mention := range map[string]string{
+		`{"databse": "postgres://db/torpor", "key": "0123456789abcdef"}`:   `"databse"`,
+		`{"database": "postgres://db/torpor"}`:                             `"key"`,
+		`{"database": "mysql://me:hunter2@db", "key": "0123456789abcdef"}`: "not a PostgreSQL URL",
+		`{"cache": "http://me:hunter2@cache"}`:                             "not a Redis URL",
+	} {
+		dir := t.TempDir()
+		check(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(text), 0o600))
+		_, err := New(dir, slog.Default()).Spaces(t.Context())
+		if said := fmt.Sprint(err); !strings.Contains(said, mention) || strings.Contains(said, "hunter2") {
+			t.Errorf("%s: got %v, want a mention of %s and none of the password", text, err, mention)
+		}
+	}
 }
 
 func FuzzHandler(f *testing.F) {

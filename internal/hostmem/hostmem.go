@@ -81,7 +81,10 @@ func readConfig(dir string) (cfg config, err error) {
 	path := filepath.Join(dir, "config.json")
 	text, err := os.ReadFile(path)
 	if err == nil {
-		err = json.Unmarshal([]byte(strings.TrimPrefix(string(text), "\ufeff")), &cfg)
+		// A misspelt "database" must not leave this host with a store of its own.
+		dec := json.NewDecoder(strings.NewReader(strings.TrimPrefix(string(text), "\ufeff")))
+		dec.DisallowUnknownFields()
+		err = dec.Decode(&cfg)
 	}
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return cfg, fmt.Errorf("%s: %w", path, err)

@@ -138,6 +138,9 @@ func (h *Host) Revoke(ctx context.Context, source, sandbox string) (erased int, 
 	if cmp.Or(source, sandbox) == "" {
 		return 0, api.ErrInvalid.Errorf("name a source or a sandbox to revoke")
 	}
+	if source == hostapi.OwnerSource && sandbox == "" {
+		return 0, api.ErrInvalid.Errorf("%q is the source of every sandbox's plain writes: name a sandbox too", source)
+	}
 	if err := checkSources([]string{source, sandbox}); err != nil {
 		return 0, err
 	}

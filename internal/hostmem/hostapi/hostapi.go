@@ -21,6 +21,9 @@ import (
 // TeamPrefix starts the origins by which a reader knows other sandboxes' content.
 const TeamPrefix = "team:"
 
+// OwnerSource is the source of what a store's owner writes with no token and no other source.
+const OwnerSource = "owner"
+
 // A Notice is something that a sandbox must not lose by going back in time:
 // that a source was revoked, or what a session has read.
 type Notice struct {
