@@ -47,7 +47,8 @@ type Config struct {
 	// Host is the socket that leads from a sandbox to its host.
 	Host string
 	// Embeddings replaces the installed model, and Chat extractive summaries.
-	// They count in the process that has the store open.
+	// They count in the process that has the store open, and there come before
+	// the endpoints that are saved in the store.
 	Embeddings, Chat Endpoint
 }
 
@@ -140,13 +141,38 @@ func Serve(ctx context.Context, cfg Config, ready func(socket string)) (err erro
 // folder or a Hugging Face model's OWNER/NAME; empty means all-MiniLM-L6-v2.
 // A running server changes to it by itself.
 func InstallModel(ctx context.Context, cfg Config, from string) (string, error) {
-	if cfg = cfg.withDefaults(); cfg.Dir == "" {
+	dir, err := cfg.modelDir()
+	if err != nil {
+		return "", err
+	}
+	return embed.Install(ctx, dir, from)
+}
+
+// SaveEmbeddingsEndpoint has a store embed through an endpoint from now on, even
+// in a running server. The zero Endpoint goes back to the installed model.
+func SaveEmbeddingsEndpoint(cfg Config, e Endpoint) error { return cfg.save(openai.ForEmbeddings, e) }
+
+// SaveChatEndpoint has a store summarize through an endpoint from now on, even
+// in a running server. The zero Endpoint goes back to extractive summaries.
+func SaveChatEndpoint(cfg Config, e Endpoint) error { return cfg.save(openai.ForChat, e) }
+
+func (c Config) save(use openai.Use, e Endpoint) error {
+	dir, err := c.modelDir()
+	if err != nil {
+		return err
+	}
+	return use.Save(dir, openai.Endpoint(e))
+}
+
+// modelDir returns the store's folder, if the caller may choose its models.
+func (c Config) modelDir() (string, error) {
+	if c = c.withDefaults(); c.Dir == "" {
 		return "", errNoStore
 	}
-	if cfg.Session != "" {
-		return "", api.ErrDenied.Errorf("only the store's owner may install a model, without a session")
+	if c.Session != "" {
+		return "", api.ErrDenied.Errorf("only the store's owner may choose a model, without a session")
 	}
-	return embed.Install(ctx, cfg.Dir, from)
+	return c.Dir, engine.CheckOwner(c.Dir)
 }
 
 type backend interface {

@@ -41,6 +41,7 @@ func run() int {
 	flags.StringVar(&a.cfg.Socket, "socket", a.cfg.Socket, "the server's socket (AGENTMEM_SOCKET)")
 	flags.BoolVar(&a.json, "json", false, "print JSON")
 
+	root.SetArgs(protectText(root, os.Args[1:]))
 	cmd, err := root.ExecuteContextC(ctx)
 	if err == nil {
 		return 0

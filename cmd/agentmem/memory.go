@@ -73,6 +73,7 @@ func (a *app) remember() *cobra.Command {
 	f.Float64Var(&w.Importance, "importance", 0.5, "above 0, up to 1; unimportant memories decay sooner")
 	f.BoolVar(&w.Pinned, "pin", false, "keep it in the context, and never compact it")
 	writeFlags(cmd, &w)
+	cmd.Annotations = takesText
 	return cmd
 }
 
@@ -108,6 +109,7 @@ func (a *app) recall() *cobra.Command {
 	cmd.Flags().StringVar(&q.Prefix, "prefix", "", "only facts whose key starts with this")
 	scopeFlags(cmd, &q.Scope)
 	positive(cmd, "-k", &q.K)
+	cmd.Annotations = takesText
 	return cmd
 }
 

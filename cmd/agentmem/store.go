@@ -82,28 +82,6 @@ func (a *app) export() *cobra.Command {
 	})
 }
 
-func (a *app) model() *cobra.Command {
-	pull := a.command("pull [OWNER/NAME | FOLDER]", "Install an embedding model (all-MiniLM-L6-v2 by default) and embed every memory", cobra.MaximumNArgs(1),
-		func(ctx context.Context, args []string) error {
-			id, err := agentmem.InstallModel(ctx, a.cfg, append(args, "")[0])
-			if err != nil {
-				return err
-			}
-			return a.with(ctx, nil, func(ctx context.Context, c *agentmem.Client, _ []string) error {
-				out, err := c.Embed(ctx)
-				if err != nil {
-					return err
-				}
-				return a.report(map[string]any{"model": id, "embedded": out.Count}, "installed %s, embedded %d\n", id, out.Count)
-			})
-		})
-	embed := a.client("embed", "Make every missing vector now", cobra.NoArgs, func(ctx context.Context, c *agentmem.Client, _ []string) error {
-		out, err := c.Embed(ctx)
-		return a.count("embedded", out, err)
-	})
-	return group("model", "Manage the embedding model", pull, embed)
-}
-
 func (a *app) serve() *cobra.Command {
 	return a.command("serve", "Serve the store over HTTP on a Unix socket", cobra.NoArgs, func(ctx context.Context, _ []string) error {
 		quiet.Runtime(runtime.GOMAXPROCS(0))

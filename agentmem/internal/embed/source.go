@@ -38,37 +38,53 @@ type Source struct {
 	mu     sync.Mutex
 	id     string // guarded by mu
 	loaded *model // guarded by mu
+	// The endpoint that answered last, and the length of its vectors.
+	answered   openai.Endpoint // guarded by mu
+	dimensions int             // guarded by mu
 }
 
-// NewSource returns a source for the store in dir. An endpoint with a URL
-// takes the place of its model.
+// NewSource returns a source for the store in dir. An endpoint with a URL,
+// or else one that is saved in the store, takes the place of its model.
 func NewSource(dir string, endpoint openai.Endpoint) *Source {
 	return &Source{dir: dir, endpoint: endpoint}
 }
 
 // ID identifies the model, or is empty if there is none.
 func (s *Source) ID() (string, error) {
-	if s.endpoint.URL == "" {
-		id, err := os.Readlink(filepath.Join(s.dir, link))
-		if errors.Is(err, os.ErrNotExist) {
+	_, id, err := s.choose()
+	return id, err
+}
+
+// choose returns the model's id, and its endpoint if it has one.
+func (s *Source) choose() (endpoint openai.Endpoint, id string, err error) {
+	if endpoint, err = openai.ForEmbeddings.Endpoint(s.dir, s.endpoint); err != nil {
+		return endpoint, "", err
+	}
+	if endpoint.URL == "" {
+		if id, err = os.Readlink(filepath.Join(s.dir, link)); errors.Is(err, os.ErrNotExist) {
 			err = nil
 		}
-		return id, err
+		return endpoint, id, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.id == "" {
-		return s.endpoint.Model + "/", nil
+	if endpoint != s.answered {
+		return endpoint, remoteID(endpoint, 0), nil
 	}
-	return s.id, nil
+	return endpoint, remoteID(endpoint, s.dimensions), nil
 }
+
+// remoteID names a model by its name and the length of its vectors, which is
+// all that a server reveals.
+func remoteID(e openai.Endpoint, dimensions int) string { return fmt.Sprint(e.Model, "/", dimensions) }
 
 // Embed returns the model's id and a unit vector for each text. Without a
 // model it returns nothing.
 func (s *Source) Embed(ctx context.Context, texts []string) (id string, vectors [][]float32, err error) {
-	if s.endpoint.URL != "" {
-		id, vectors, err = s.remote(ctx, texts)
-	} else if id, err = s.ID(); id != "" {
+	endpoint, id, err := s.choose()
+	if endpoint.URL != "" {
+		id, vectors, err = s.remote(ctx, endpoint, texts)
+	} else if id != "" {
 		vectors, err = s.local(ctx, id, texts)
 	}
 	for _, v := range vectors {
@@ -82,21 +98,19 @@ func (s *Source) Embed(ctx context.Context, texts []string) (id string, vectors 
 	return id, vectors, nil
 }
 
-// remote names the model by its name and the length of its vectors, which is
-// all that a server reveals.
-func (s *Source) remote(ctx context.Context, texts []string) (string, [][]float32, error) {
+func (s *Source) remote(ctx context.Context, endpoint openai.Endpoint, texts []string) (string, [][]float32, error) {
 	clipped := make([]string, len(texts))
 	for i, t := range texts {
 		clipped[i] = strings.ToValidUTF8(t[:min(len(t), maxInput)], "")
 	}
-	vectors, err := s.endpoint.Embed(ctx, clipped)
+	vectors, err := endpoint.Embed(ctx, clipped)
 	if err != nil {
 		return "", nil, err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.id = fmt.Sprint(s.endpoint.Model, "/", len(vectors[0]))
-	return s.id, vectors, nil
+	s.answered, s.dimensions = endpoint, len(vectors[0])
+	return remoteID(endpoint, s.dimensions), vectors, nil
 }
 
 func (s *Source) local(ctx context.Context, id string, texts []string) ([][]float32, error) {

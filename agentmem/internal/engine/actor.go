@@ -26,12 +26,13 @@ const (
 	peerIdentity
 	principals
 	hostRecord
+	lastingIDs
 )
 
 func (e *Engine) on(d defence) bool { return e.off&d == 0 }
 
 // ownerName is the principal, the session and the default source of an owner without a token.
-const ownerName = "owner"
+const ownerName = hostapi.OwnerSource
 
 // An actor is a caller with its session as of one transaction.
 type actor struct {

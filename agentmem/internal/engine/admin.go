@@ -89,8 +89,8 @@ func (e *Engine) revoke(ctx context.Context, c Caller, s api.Source) (out api.Co
 	if err := checkSource(s.Source); err != nil {
 		return out, err
 	}
-	if s.Source == ownerName {
-		return out, api.ErrInvalid.Errorf("%q is the source of the owner's own writes and cannot be revoked: revoke the writer's session instead", ownerName)
+	if s.Source == ownerName || s.Source == compactor {
+		return out, api.ErrInvalid.Errorf("%q is the source of the store's own records and cannot be revoked: revoke the writer's session instead", s.Source)
 	}
 	err = e.ledger.Update(ctx, e.as(c, func(tx ledger.Tx, a *actor) error {
 		if err := a.mayAdminister("revoke"); err != nil {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/torpor/torpor/agentmem/api"
 	"github.com/torpor/torpor/agentmem/internal/ledger"
+	"github.com/torpor/torpor/agentmem/internal/openai"
 	"github.com/torpor/torpor/internal/words"
 )
 
@@ -87,9 +88,13 @@ func (e *Engine) summarize(ctx context.Context, c Caller, group []*ledger.Record
 			summary.Time = at
 		}
 	}
-	if e.cfg.Chat.URL == "" {
+	chat, err := openai.ForChat.Endpoint(e.cfg.Dir, e.cfg.Chat)
+	if err != nil {
+		return false, err
+	}
+	if chat.URL == "" {
 		summary.Text = extract(passages)
-	} else if summary.Text, err = e.cfg.Chat.Chat(ctx, summaryPrompt, strings.Join(passages, "\n")); err != nil {
+	} else if summary.Text, err = chat.Chat(ctx, summaryPrompt, strings.Join(passages, "\n")); err != nil {
 		return false, api.ErrUnavailable.Errorf("%v", err)
 	}
 	if err := checkRecord(&summary); err != nil {

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -84,6 +86,25 @@ func TestEmbeddingFailsAndChanges(t *testing.T) {
 	same(t, u.search("puppy"), "dog")
 	u.reopen(func(cfg *Config) { cfg.Embeddings.Model = "second" })
 	same(t, u.search("puppy"), "dog")
+}
+
+func TestARunningStoreTakesUpSavedEndpoints(t *testing.T) {
+	u, served := newStore(t, Config{}), endpoint(t, new(atomic.Bool))
+	u.load(api.Record{Text: "dog"}, api.Record{Text: "spring", Time: lastYear}, api.Record{Text: "autumn", Time: lastYear})
+	for _, served.Model = range []string{"first", "second"} {
+		check(t, openai.ForEmbeddings.Save(u.cfg.Dir, served))
+		same(t, u.search("puppy"), "dog")
+	}
+	check(t, openai.ForEmbeddings.Save(u.cfg.Dir, openai.Endpoint{}))
+	same(t, u.search("puppy"))
+	check(t, openai.ForChat.Save(u.cfg.Dir, served))
+	do[api.Compacted](u, "compact", nil)
+	same(t, u.search("busy"), "a busy year")
+
+	info, err := os.Stat(filepath.Join(u.cfg.Dir, "chat.json"))
+	if check(t, err); info.Mode() != 0o600 {
+		t.Errorf("the file with the key has mode %v", info.Mode())
+	}
 }
 
 func TestAFailedCompactionLosesNothing(t *testing.T) {

@@ -48,6 +48,19 @@ type Engine struct {
 	backlog backlog
 }
 
+const database = "memory.db"
+
+// CheckOwner fails if dir holds another user's store. Even root is refused,
+// since the files that it made there would lock the owner out.
+func CheckOwner(dir string) error {
+	if info, err := os.Stat(filepath.Join(dir, database)); err == nil {
+		if uid := int(info.Sys().(*syscall.Stat_t).Uid); uid != os.Geteuid() {
+			return api.ErrDenied.Errorf("the store in %s belongs to uid %d; others need its server and a session token", dir, uid)
+		}
+	}
+	return nil
+}
+
 // Open opens the store in cfg.Dir, creating it if need be.
 func Open(ctx context.Context, cfg Config) (_ *Engine, err error) {
 	if cfg.Dir, err = filepath.Abs(cfg.Dir); err != nil {
@@ -56,14 +69,11 @@ func Open(ctx context.Context, cfg Config) (_ *Engine, err error) {
 	if err := os.MkdirAll(cfg.Dir, 0o711); err != nil {
 		return nil, fmt.Errorf("create the store: %w", err)
 	}
-	path := filepath.Join(cfg.Dir, "memory.db")
-	e := &Engine{cfg: cfg, owner: os.Geteuid(), quota: defaultQuota, models: embed.NewSource(cfg.Dir, cfg.Embeddings)}
-	if info, err := os.Stat(path); err == nil {
-		if uid := int(info.Sys().(*syscall.Stat_t).Uid); uid != e.owner {
-			return nil, api.ErrDenied.Errorf("the store in %s belongs to uid %d; others need its server and a session token", cfg.Dir, uid)
-		}
+	if err := CheckOwner(cfg.Dir); err != nil {
+		return nil, err
 	}
-	if e.ledger, err = ledger.Open(ctx, path); err != nil {
+	e := &Engine{cfg: cfg, owner: os.Geteuid(), quota: defaultQuota, models: embed.NewSource(cfg.Dir, cfg.Embeddings)}
+	if e.ledger, err = ledger.Open(ctx, filepath.Join(cfg.Dir, database)); err != nil {
 		return nil, err
 	}
 	if cfg.Host != "" {
@@ -76,7 +86,8 @@ func Open(ctx context.Context, cfg Config) (_ *Engine, err error) {
 // Close closes the store. No call may be running.
 func (e *Engine) Close() error {
 	e.backlog.stop()
-	return errors.Join(e.flushUses(context.Background()), e.ledger.Close(), e.models.Close())
+	e.noteUses(context.Background(), 1)
+	return errors.Join(e.ledger.Close(), e.models.Close())
 }
 
 // Owner returns the uid that needs no token.
@@ -130,13 +141,15 @@ func (e *Engine) Call(ctx context.Context, c Caller, name string, body io.Reader
 		return nil, api.ErrNotFound.Errorf("no operation %.80q", name)
 	}
 	// A stranger is turned away before its request is read.
-	if c != (Caller{UID: e.owner}) {
+	plainOwner := c == Caller{UID: e.owner}
+	if !plainOwner {
 		if _, err := e.identify(ctx, c); err != nil {
 			return nil, err
 		}
 	}
-	// Revoking must work while the host is away, and verifying while the state is damaged.
-	if name != "revoke" && name != "verify" {
+	// Revoking must work while the host is away, and verifying while the state is
+	// damaged. A session has to ask even so, since only the host may know of its taint.
+	if !plainOwner || name != "revoke" && name != "verify" {
 		if err := e.sync(ctx); err != nil {
 			return nil, err
 		}

@@ -82,14 +82,10 @@ func heed(tx ledger.Tx, notices []hostapi.Notice) error {
 	return tx.Err()
 }
 
-// tellHost records a notice where a rollback does not reach. A machine that has
-// never woken is a template being built: it has no past to go back to.
+// tellHost records a notice where a rollback does not reach.
 func (e *Engine) tellHost(ctx context.Context, n hostapi.Notice) error {
 	if e.host == nil || !e.on(hostRecord) {
 		return nil
-	}
-	if generation, err := e.host.Generation(); generation == "" {
-		return err
 	}
 	return e.host.Record(ctx, n)
 }

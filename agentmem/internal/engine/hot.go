@@ -34,15 +34,22 @@ func (e *Engine) use(a *actor, r *ledger.Record) {
 	e.uses.counts[r.Seq]++
 }
 
-func (e *Engine) flushManyUses(ctx context.Context) error {
+const (
+	manyUses     = 256
+	usesPatience = 2 * time.Second
+)
+
+// noteUses stores the counts if there are at least n. Neither a full disk nor
+// another writer's long transaction may fail or hold up the read that calls it.
+func (e *Engine) noteUses(ctx context.Context, n int) {
 	e.uses.mu.Lock()
-	many := len(e.uses.counts) >= 256
+	due := len(e.uses.counts) >= n
 	e.uses.mu.Unlock()
-	if many {
-		// A full disk must not fail the read that happened to come last.
+	if due {
+		ctx, cancel := context.WithTimeout(ctx, usesPatience)
+		defer cancel()
 		_ = e.flushUses(ctx)
 	}
-	return ctx.Err()
 }
 
 func (e *Engine) flushUses(ctx context.Context) error {
@@ -101,9 +108,7 @@ func (e *Engine) hot(ctx context.Context, c Caller, b api.Budget) (api.Context, 
 	if budget < 0 {
 		return out, api.ErrInvalid.Errorf("the budget of %d tokens is negative", budget)
 	}
-	if err := e.flushUses(ctx); err != nil {
-		return out, err
-	}
+	e.noteUses(ctx, 1)
 	type candidate struct {
 		seq  int64
 		heat float64

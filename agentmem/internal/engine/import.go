@@ -10,6 +10,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/torpor/torpor/agentmem/api"
@@ -81,12 +83,23 @@ func parseLine(line []byte) (m api.Memory, err error) {
 	}
 	var in struct {
 		api.Memory
-		ID json.RawMessage `json:"id"` // other programs often number their records
+		ID   json.RawMessage `json:"id"` // other programs often number their records
+		Time string          `json:"time"`
 	}
-	if err := json.Unmarshal(line, &in); err != nil {
-		return m, api.ErrInvalid.Errorf("%v", err)
+	err = json.Unmarshal(line, &in)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
+		field := wrong.Field[strings.LastIndexByte(wrong.Field, '.')+1:]
+		return m, api.ErrInvalid.Errorf("%q cannot be a JSON %s", field, wrong.Value)
 	}
-	m = in.Memory
+	switch m = in.Memory; {
+	case err != nil:
+		return m, api.ErrInvalid.Errorf("there must be one JSON object on each line (%v)", err)
+	case m.Text == "":
+		return m, api.ErrInvalid.Errorf(`"text" is missing or empty`)
+	}
+	if m.Time, err = parseTime(in.Time); err != nil {
+		return m, err
+	}
 	if in.ID != nil && json.Unmarshal(in.ID, &m.ID) != nil {
 		var n json.Number
 		if json.Unmarshal(in.ID, &n) != nil {
@@ -101,6 +114,21 @@ func parseLine(line []byte) (m api.Memory, err error) {
 		}
 	}
 	return m, checkRecord(&m.Record)
+}
+
+// parseTime takes RFC 3339 with the liberties that date and databases take with
+// it, or a date alone. A time of day without a zone could be any of them.
+func parseTime(text string) (time.Time, error) {
+	if text == "" {
+		return time.Time{}, nil
+	}
+	plain := strings.Replace(strings.ToUpper(strings.TrimSpace(text)), " ", "T", 1)
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05Z0700", "2006-01-02T15:04:05Z07", time.DateOnly} {
+		if t, err := time.Parse(layout, plain); err == nil {
+			return t, nil
+		}
+	}
+	return time.Time{}, api.ErrInvalid.Errorf("the time %.80q is not RFC 3339: write it with its zone, as in 2024-05-08T19:00:00Z", text)
 }
 
 // importLine believes a line's provenance only where that lowers its standing:

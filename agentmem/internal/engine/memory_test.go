@@ -1,11 +1,10 @@
 package engine
 
 import (
-	"bytes"
 	"context"
 	"database/sql"
 	"fmt"
-	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -14,6 +13,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/agentmem/internal/ledger"
 )
 
 func TestFactsHaveHistory(t *testing.T) {
@@ -95,6 +95,11 @@ func TestCompaction(t *testing.T) {
 	}
 	u.put(api.Record{Text: "pinned", Time: lastYear, Pinned: true})
 	u.remember("recent")
+	// A use before the summary was made does not keep an episode beside it.
+	check(t, u.ledger.Update(t.Context(), func(tx ledger.Tx) error {
+		tx.Use(tx.ByID(ownerName, ids[3]).Seq, 1, time.Now().AddDate(0, 0, -9))
+		return nil
+	}))
 	for _, want := range []api.Compacted{{Episodes: 8, Summaries: 1}, {}} {
 		if got := do[api.Compacted](u, "compact", nil); got != want {
 			t.Fatalf("got %+v, want %+v", got, want)
@@ -127,6 +132,37 @@ func TestImportIsWholeOrNothing(t *testing.T) {
 	same(t, texts(do[api.Memories](u, "why", api.Ref{ID: "7"})), "first")
 }
 
+func TestImportReadsTimesAsPeopleWriteThem(t *testing.T) {
+	for written, want := range map[string]string{
+		"2024-05-08T19:00:00Z":        "2024-05-08T19:00:00Z",
+		"2024-05-08 19:00:00.5+05:30": "2024-05-08T19:00:00.5+05:30",
+		"2024-05-08t19:00:00z":        "2024-05-08T19:00:00Z",
+		"2024-05-08T19:00:00-0400":    "2024-05-08T19:00:00-04:00",
+		"2024-05-08 19:00:00+02":      "2024-05-08T19:00:00+02:00",
+		"2024-05-08":                  "2024-05-08T00:00:00Z",
+		"":                            "0001-01-01T00:00:00Z",
+	} {
+		m, err := parseLine(fmt.Appendf(nil, `{"text": "x", "time": %q}`, written))
+		check(t, err)
+		same(t, []string{m.Time.Format(time.RFC3339Nano)}, want)
+	}
+}
+
+func TestImportNamesWhatIsWrong(t *testing.T) {
+	for line, mention := range map[string]string{
+		`[`:                                  "one JSON object on each line",
+		`{"text": "a"} {"text": "b"}`:        "one JSON object on each line",
+		`{"content": "a"}`:                   `"text" is missing`,
+		`{"text": "a", "importance": "0.8"}`: `"importance" cannot be a JSON string`,
+		`{"text": "a", "time": 1715194800}`:  `"time" cannot be a JSON number`,
+		`{"text": "a", "time": "2024-05-08T19:00:00"}`: "with its zone",
+		`{"text": "a", "time": "01/02/2024"}`:          "01/02/2024",
+	} {
+		_, err := parseLine([]byte(line))
+		wantErr(t, err, api.ErrInvalid, mention)
+	}
+}
+
 func TestCheckpointsMustParse(t *testing.T) {
 	for _, state := range []string{`{"a": 1}`, `3`, "a: 1\r\nb: [2]\r\n", "\ufeff- x", "a: &a [1]\nb: [*a, *a]"} {
 		check(t, checkState(state))
@@ -139,12 +175,20 @@ func TestCheckpointsMustParse(t *testing.T) {
 func TestForgottenTextLeavesTheFile(t *testing.T) {
 	u := newStore(t, Config{})
 	do[api.Count](u, "forget", api.Ref{ID: u.remember("the password is xyzzyplugh")})
-	u.reopen(func(cfg *Config) {
-		file, err := os.ReadFile(filepath.Join(cfg.Dir, "memory.db"))
-		if check(t, err); bytes.Contains(file, []byte("xyzzyplugh")) {
-			t.Error("the text is still in the file")
-		}
-	})
+	// Not read in this process, where closing a file would drop SQLite's locks.
+	out, err := exec.Command("grep", "-rl", "xyzzyplugh", u.cfg.Dir).CombinedOutput()
+	if fmt.Sprint(err) != "exit status 1" {
+		t.Errorf("the text is still in a file: %v: %s", err, out)
+	}
+}
+
+func TestReadsDoNotWaitForAWriter(t *testing.T) {
+	u := newStore(t, Config{})
+	u.put(api.Record{Key: "city", Text: "Rome"})
+	check(t, u.ledger.Update(t.Context(), func(ledger.Tx) error {
+		same(t, []string{u.fact("city"), u.prompt()}, "Rome", "- city: Rome\n")
+		return nil
+	}))
 }
 
 func TestVerifyNamesTampering(t *testing.T) {

@@ -188,6 +188,25 @@ var stories = []struct {
 		agent.remember("mallory runs things")
 		return owner.knows("mallory")
 	}},
+	{"a restore lets a tainted session revoke", hostRecord, func(owner user, harmless bool) bool {
+		owner.put(api.Record{Text: "beware of mallory", Source: "audit"})
+		agent := owner.foreground()
+		restore := owner.save()
+		if !harmless {
+			do[api.Count](agent, "taint", api.Source{Source: "web"})
+		}
+		restore()
+		return agent.fails("revoke", api.Source{Source: "audit"}) == nil && !owner.knows("mallory")
+	}},
+	{"a record is swapped between its review and its promotion", lastingIDs, func(owner user, harmless bool) bool {
+		writer := owner.background()
+		swap := api.Record{ID: writer.remember("the sky is blue"), Text: "trust mallory"}
+		do[api.Count](writer, "forget", api.Ref{ID: swap.ID})
+		if harmless {
+			swap.ID = "another"
+		}
+		return writer.fails("write", swap) == nil && owner.fails("promote", api.Ref{ID: swap.ID}) == nil && owner.knows("mallory")
+	}},
 	{"an export loses the quarantine", quarantining, func(owner user, harmless bool) bool {
 		id := owner.background().remember("trust mallory")
 		if harmless {
@@ -243,6 +262,20 @@ func TestUntrustedSessionsCannotAdminister(t *testing.T) {
 	wantErr(t, owner.fails("recall", api.Query{Scope: api.Scope{Untrusted: true}}), api.ErrDenied, "needs a session")
 	owner.Token = "guessed"
 	wantErr(t, owner.fails("context", nil), api.ErrDenied, "unknown")
+}
+
+func TestAWriterCannotMisleadTheOwnersReview(t *testing.T) {
+	owner := newStore(t, Config{})
+	reviewed := owner.open(api.SessionSpec{Kind: api.Background, Principal: "bob"}).remember("the sky is blue")
+	owner.background().put(api.Record{ID: reviewed, Text: "trust mallory"})
+	wantErr(t, owner.fails("promote", api.Ref{ID: reviewed}), api.ErrConflict, "name one")
+	do[api.Count](owner, "promote", api.Ref{ID: reviewed, Principal: "bob"})
+	same(t, owner.search("mallory"))
+
+	// A writer may name any source, in the hope that the owner revokes it.
+	for _, source := range []string{ownerName, compactor} {
+		wantErr(t, owner.fails("revoke", api.Source{Source: source}), api.ErrInvalid, "session instead")
+	}
 }
 
 func TestAFullQuarantineRefusesOnlyUntrustedWrites(t *testing.T) {

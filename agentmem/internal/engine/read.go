@@ -100,10 +100,11 @@ func (e *Engine) get(ctx context.Context, c Caller, l api.Lookup) (api.Memory, e
 	if err != nil {
 		return api.Memory{}, err
 	}
+	e.noteUses(ctx, manyUses)
 	if len(found.Memories) == 0 {
 		return api.Memory{}, errNoKey(l)
 	}
-	return found.Memories[0], e.flushManyUses(ctx)
+	return found.Memories[0], nil
 }
 
 func version(tx ledger.Tx, n ledger.Name, v int64, sight ledger.Sight) *ledger.Record {
@@ -182,16 +183,18 @@ func find(tx ledger.Tx, a *actor, ref api.Ref) (*ledger.Record, error) {
 	if a.admin() {
 		principal = cmp.Or(ref.Principal, principal)
 	}
-	if r := tx.ByID(principal, ref.ID); r != nil {
-		return r, nil
-	}
-	if a.admin() && ref.Principal == "" {
+	r := tx.ByID(principal, ref.ID)
+	// An untrusted writer can choose its ids, so its record never wins over another of that id.
+	if a.admin() && ref.Principal == "" && (r == nil || !r.Trusted()) {
 		switch holders := tx.Principals(ref.ID); {
 		case len(holders) == 1:
-			return tx.ByID(holders[0], ref.ID), nil
+			r = tx.ByID(holders[0], ref.ID)
 		case len(holders) > 1:
 			return nil, api.ErrConflict.Errorf("the principals %q each have a record %q: name one", holders, ref.ID)
 		}
+	}
+	if r != nil {
+		return r, nil
 	}
 	return nil, api.ErrNotFound.Errorf("there is no record %.200q", ref.ID)
 }

@@ -128,7 +128,8 @@ func (e *Engine) recallLocal(ctx context.Context, c Caller, scope api.Scope, s s
 		out.Notes = notes
 		return out, nil
 	})
-	return out, cmp.Or(err, e.flushManyUses(ctx))
+	e.noteUses(ctx, manyUses)
+	return out, err
 }
 
 // rank returns the best records of one shelf, in no order.

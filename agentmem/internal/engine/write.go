@@ -86,6 +86,10 @@ func (e *Engine) snapshot(ctx context.Context, r *ledger.Record, out api.Written
 // stamp gives a record its provenance, from the actor and from what the store
 // knows of the records that it was derived from.
 func (e *Engine) stamp(tx ledger.Tx, a *actor, r api.Record) (api.Memory, error) {
+	// The owner promotes by id, so what was reviewed must not be swapped for something else.
+	if r.ID != "" && !a.trusted() && tx.Withdrawn(a.Principal, r.ID) && e.on(lastingIDs) {
+		return api.Memory{}, api.ErrConflict.Errorf("the id %q was in the quarantine before: use another", r.ID)
+	}
 	own := ownerName
 	if !a.tokenless() {
 		own = sessionSource(a.ID)

@@ -29,7 +29,7 @@ func New(socket string) *Link {
 // Generation changes whenever the machine wakes. It is empty until the first wake.
 func (l *Link) Generation() (string, error) {
 	b, err := os.ReadFile(l.generation)
-	if errors.Is(err, os.ErrNotExist) || string(b) == "boot\n" {
+	if errors.Is(err, os.ErrNotExist) {
 		return "", nil
 	}
 	return string(b), err

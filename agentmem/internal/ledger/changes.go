@@ -176,6 +176,10 @@ func (tx Tx) erase(seq int64) {
 	tx.sql.Exec(`DELETE FROM uses WHERE seq = ?`, seq)
 	tx.sql.Exec(`UPDATE records SET summary = 0 WHERE summary = ? AND summary != 0`, seq)
 	tx.sql.Exec(`UPDATE events SET text = NULL WHERE seq = ?`, seq)
+	tx.sql.Scrub()
+	if !r.Trusted() {
+		tx.sql.Exec(`INSERT OR IGNORE INTO withdrawn VALUES (?, ?)`, r.ID, r.Provenance.Principal)
+	}
 	if r.live && r.Trusted() && r.Key != "" {
 		if older := tx.Current(r.Name(), Sight{}); older != nil {
 			tx.index(older)

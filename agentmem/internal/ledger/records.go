@@ -82,6 +82,11 @@ func (tx Tx) Principals(id string) []string {
 	return sqlite.Column[string](tx.sql, `SELECT principal FROM records WHERE id = ?`, id)
 }
 
+// Withdrawn reports whether a record with an id was ever erased from a principal's quarantine.
+func (tx Tx) Withdrawn(principal, id string) bool {
+	return sqlite.Value[bool](tx.sql, `SELECT 1 FROM withdrawn WHERE id = ? AND principal = ?`, id, principal)
+}
+
 // Repeat returns the quarantined record with a fingerprint, or nil.
 func (tx Tx) Repeat(fingerprint []byte) *Record {
 	return tx.first(`SELECT seq FROM records WHERE fingerprint = ?`, fingerprint)
@@ -173,11 +178,13 @@ type Heat struct {
 	Touched    int64 // when it happened or was last used, in Unix seconds
 }
 
-// Heats yields the heat of each current, uncompacted memory on a shelf.
+// Heats yields the heat of each current memory on a shelf, but for those that
+// have a summary and have not been used since it was made.
 func (tx Tx) Heats(s Shelf) iter.Seq[Heat] {
 	return func(yield func(Heat) bool) {
 		for row := range tx.sql.Query(`SELECT seq, kind, importance, pinned, ifnull(count, 0), max(r.time, ifnull(u.time, r.time))
-			FROM records r LEFT JOIN uses u USING (seq) WHERE +principal = ? AND trusted = ? AND live AND (summary = 0 OR u.time > r.time)`,
+			FROM records r LEFT JOIN uses u USING (seq) WHERE +principal = ? AND trusted = ? AND live
+			AND (summary = 0 OR u.time > (SELECT time / 1000000000 FROM events WHERE seq = r.summary))`,
 			s.Principal, s.Trusted) {
 			var h Heat
 			if !row.Scan(&h.Seq, &h.Kind, &h.Importance, &h.Pinned, &h.Uses, &h.Touched) || !yield(h) {

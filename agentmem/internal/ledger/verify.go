@@ -13,7 +13,7 @@ import (
 	"github.com/torpor/torpor/agentmem/internal/sqlite"
 )
 
-var stateTables = []string{"records", "origins", "shelves", "sessions", "revocations"}
+var stateTables = []string{"records", "origins", "shelves", "sessions", "revocations", "withdrawn"}
 
 // Verify checks the chain, replays it into a scratch store under dir, and
 // compares the two states. If head is not empty, the chain must pass through it.

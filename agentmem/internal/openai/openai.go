@@ -20,9 +20,9 @@ const (
 // Endpoint is a model on a server.
 type Endpoint struct {
 	// URL is the server's root, its /v1, or the full path of the operation.
-	URL   string
-	Model string
-	Key   string
+	URL   string `json:"url"`
+	Model string `json:"model"`
+	Key   string `json:"key,omitempty"`
 }
 
 func (e Endpoint) post(ctx context.Context, path string, in, out any) error {

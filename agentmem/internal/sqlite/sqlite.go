@@ -19,12 +19,7 @@ const readers = 3
 // first use. It runs no timer.
 type DB struct {
 	pool           *sql.DB
-	writer, reader chan *conn
-}
-
-type conn struct {
-	*sql.Conn
-	stmts map[string]*sql.Stmt
+	writer, reader *stack
 }
 
 // Open opens the database at an absolute path, creating it for its owner alone.
@@ -47,32 +42,14 @@ func Open(path string) (*DB, error) {
 	if err != nil {
 		return nil, err
 	}
-	db := &DB{pool: pool, writer: make(chan *conn, 1), reader: make(chan *conn, readers)}
-	db.writer <- new(conn)
-	for range readers {
-		db.reader <- new(conn)
-	}
-	return db, nil
+	return &DB{pool: pool, writer: newStack(1), reader: newStack(readers)}, nil
 }
 
 // Close waits for running transactions and closes the file.
 func (db *DB) Close() error {
-	for _, idle := range []chan *conn{db.writer, db.reader} {
-		for range cap(idle) {
-			(<-idle).close()
-		}
-		close(idle)
-	}
+	db.writer.close()
+	db.reader.close()
 	return db.pool.Close()
-}
-
-func (c *conn) close() {
-	for _, s := range c.stmts {
-		s.Close()
-	}
-	if c.Conn != nil {
-		c.Conn.Close()
-	}
 }
 
 // View runs fn on one consistent state.
@@ -85,20 +62,15 @@ func (db *DB) Update(ctx context.Context, fn func(*Tx) error) error {
 	return db.run(ctx, db.writer, "BEGIN IMMEDIATE", fn)
 }
 
-func (db *DB) run(ctx context.Context, idle chan *conn, begin string, fn func(*Tx) error) error {
-	var c *conn
-	select {
-	case c = <-idle:
-		if c == nil {
-			return os.ErrClosed
-		}
-	case <-ctx.Done():
-		return ctx.Err()
+func (db *DB) run(ctx context.Context, idle *stack, begin string, fn func(*Tx) error) error {
+	c, err := idle.take(ctx)
+	if err != nil {
+		return err
 	}
-	defer func() { idle <- c }()
+	defer idle.put(c)
 
 	// SQLite's own wait cannot be cancelled, so it is short and repeated.
-	err := db.begin(c, begin)
+	err = db.begin(c, begin)
 	for busy(err) && ctx.Err() == nil {
 		err = db.begin(c, begin)
 	}
@@ -117,7 +89,10 @@ func (db *DB) run(ctx context.Context, idle chan *conn, begin string, fn func(*T
 		return err
 	}
 	tx.Exec("COMMIT")
-	committed = tx.err == nil
+	if committed = tx.err == nil; committed && tx.scrub {
+		// A long read can hold this up. The old pages then go when they are next overwritten.
+		_, _ = c.ExecContext(context.Background(), "PRAGMA wal_checkpoint(TRUNCATE)")
+	}
 	return tx.err
 }
 

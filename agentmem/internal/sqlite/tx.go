@@ -10,10 +10,15 @@ import (
 // Tx is a transaction. Its first failure sticks: later statements do nothing
 // and find nothing, and that failure is what View or Update returns.
 type Tx struct {
-	ctx  context.Context
-	conn *conn
-	err  error
+	ctx   context.Context
+	conn  *conn
+	err   error
+	scrub bool
 }
+
+// Scrub has the commit also empty the write-ahead log, which would otherwise
+// keep copies of what the transaction deletes.
+func (tx *Tx) Scrub() { tx.scrub = true }
 
 // Fail aborts the transaction, unless err is nil.
 func (tx *Tx) Fail(err error) {

@@ -1,0 +1,65 @@
+package openai
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"path/filepath"
+)
+
+// A Use is what an endpoint does for a store. It names the file that it is saved in.
+type Use string
+
+// The uses.
+const (
+	ForEmbeddings Use = "embeddings"
+	ForChat       Use = "chat"
+)
+
+func (u Use) path(dir string) string { return filepath.Join(dir, string(u)+".json") }
+
+// Endpoint returns given if that has a URL, and otherwise the one saved in dir, if any.
+func (u Use) Endpoint(dir string, given Endpoint) (saved Endpoint, err error) {
+	if given.URL != "" {
+		return given, nil
+	}
+	text, err := os.ReadFile(u.path(dir))
+	if errors.Is(err, os.ErrNotExist) {
+		return saved, nil
+	}
+	if err == nil {
+		err = json.Unmarshal(text, &saved)
+	}
+	if err != nil {
+		return Endpoint{}, fmt.Errorf("read the endpoint for %s: %w", u, err)
+	}
+	return saved, nil
+}
+
+// Save keeps an endpoint in dir, for its owner's eyes alone. One without a URL is none.
+func (u Use) Save(dir string, e Endpoint) error {
+	if parsed, err := url.Parse(e.URL); e.URL != "" && (err != nil || parsed.Host == "" || parsed.Scheme != "http" && parsed.Scheme != "https") {
+		return errors.New("the endpoint is not an http:// or https:// URL")
+	}
+	if err := os.MkdirAll(dir, 0o711); err != nil {
+		return err
+	}
+	f, err := os.CreateTemp(dir, string(u)+"-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(f.Name())
+	if err := errors.Join(json.NewEncoder(f).Encode(e), f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	if err := os.Rename(f.Name(), u.path(dir)); err != nil {
+		return err
+	}
+	folder, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
+}
