@@ -87,8 +87,8 @@ func (c Command) spec() (wire.Spec, error) {
 }
 
 // Exec runs a command and waits for it, waking the sandbox if need be. If the sandbox is suspended
-// meanwhile, Exec carries on after the next wake. If ctx ends, the command is killed.
-// A command that ran and failed is no error: see Exit.Code.
+// meanwhile, Exec carries on after the next wake. If ctx ends, the command is killed, unless
+// the sandbox is asleep then. A command that ran and failed is no error: see Exit.Code.
 func (s *Sandbox) Exec(ctx context.Context, cmd Command) (Exit, error) {
 	return s.exec(ctx, cmd, wakeOnce)
 }

@@ -291,6 +291,16 @@ func TestASuspendStandsOnceItIsCommitted(t *testing.T) {
 	}
 }
 
+func TestAVMHoldsNoStrayDescriptorOfItsStarter(t *testing.T) {
+	h, file := newHome(t), must(os.Create(filepath.Join(t.TempDir(), "lock")))
+	defer file.Close()
+	stray := must(unix.FcntlInt(file.Fd(), unix.F_DUPFD, 200))
+	defer unix.Close(stray)
+	if target, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", wantState(t, create(t, h, "a"), Running).PID, stray)); err == nil {
+		t.Errorf("it holds %s", target)
+	}
+}
+
 func TestRacingCommandsTakeTurns(t *testing.T) {
 	h := newHome(t)
 	var workers sync.WaitGroup

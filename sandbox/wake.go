@@ -42,7 +42,7 @@ var ErrIncompatibleCPU = vmproc.ErrIncompatibleCPU
 // WakeOptions say how a sandbox comes to run.
 type WakeOptions struct {
 	Paging Paging
-	// Reboot boots the snapshot's disk, and gives up its processes and its RAM.
+	// Reboot boots the snapshot's disk, and gives up its processes, its RAM and what it had not synced.
 	Reboot bool
 }
 
@@ -201,7 +201,7 @@ func (s *Sandbox) explain(err error, id snapshot.ID) error {
 	case err == nil || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded):
 		return err
 	case errors.Is(err, ErrIncompatibleCPU):
-		return fmt.Errorf("snapshot %s: %w; --reboot boots its disk, and gives up its processes", id, err)
+		return fmt.Errorf("snapshot %s: %w; --reboot boots its disk, and gives up its processes and what it had not synced", id, err)
 	}
 	return s.withConsole(fmt.Errorf("start %s from snapshot %s: %w", s.name, id, err))
 }

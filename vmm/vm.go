@@ -14,6 +14,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/torpor/torpor/devices/block"
 	"github.com/torpor/torpor/devices/fs"
@@ -130,25 +131,28 @@ func (vm *VM) Resume() {
 }
 
 // Pause returns once neither a vCPU nor a device is touching RAM or a disk.
-// The guest keeps its connections, and sees only that time has passed.
-func (vm *VM) Pause() {
+// The guest keeps its connections, and sees only that time has passed since the instant that is returned.
+func (vm *VM) Pause() time.Time {
 	vm.mu.Lock()
 	defer vm.mu.Unlock()
-	vm.pause()
+	return vm.pause()
 }
 
-func (vm *VM) pause() {
+func (vm *VM) pause() (stopped time.Time) {
 	if !vm.running {
-		return
+		return time.Now()
 	}
 	vm.running = false
+	// Devices first: one may be in the middle of a long fsync, and the guest can run meanwhile.
+	vm.board.pause()
+	stopped = time.Now()
 	for _, cpu := range vm.cpus {
 		cpu.stop()
 	}
 	for _, cpu := range vm.cpus {
 		_ = cpu.do(func(*kvm.VCPU) error { return nil }) // runs when the thread is out of the guest
 	}
-	vm.board.pause()
+	return stopped
 }
 
 // Fail ends the guest for good, with cause as its Err. It does not wait.

@@ -17,6 +17,7 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"github.com/torpor/torpor/internal/fsutil"
 	"github.com/torpor/torpor/internal/keeper"
 	"github.com/torpor/torpor/internal/keeper/keeperctl"
 	"github.com/torpor/torpor/internal/network"
@@ -46,6 +47,7 @@ func run(ctx context.Context, args []string) error {
 }
 
 func keep(ctx context.Context, dir string) error {
+	fsutil.CloseInherited(keeperctl.ListenerFD + 1)
 	socket := os.NewFile(keeperctl.ListenerFD, "listener")
 	inherited, err := net.FileListener(socket)
 	socket.Close()

@@ -6,13 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/sandbox"
 )
@@ -29,9 +27,6 @@ const (
 )
 
 func main() {
-	// A VM's process and the keeper outlive us, and must not hold on to a lock or a pipe of the
-	// shell that ran us. Kernels before 5.11 cannot do this.
-	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
 	a := &app{signals: catchSignals()}
 	os.Exit(a.run(os.Args[1:]))
 }

@@ -8,17 +8,19 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
-	"sync"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-var validName = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`) })
+const (
+	alphanumerics = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
+	punctuation   = "._-"
+)
 
 // CheckName returns an error unless name is safe as a file name and as a hostname.
 func CheckName(kind, name string) error {
-	if len(name) > 63 || !validName().MatchString(name) {
+	if name == "" || len(name) > 63 || strings.Trim(name, alphanumerics+punctuation) != "" || strings.ContainsAny(name[:1], punctuation) {
 		return fmt.Errorf("%q cannot name a %s: use up to 63 letters, digits, '.', '_' and '-', starting with a letter or a digit", name, kind)
 	}
 	return nil

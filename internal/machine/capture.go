@@ -50,8 +50,8 @@ func (m *Machine) Capture(sink vmproto.Sink, hold bool, commit func(*vmproto.Sav
 		}
 	}
 
-	saved, paused := &vmproto.Saved{Spec: m.spec, WorkingSet: m.workingSet()}, time.Now()
-	m.Pause()
+	saved := &vmproto.Saved{Spec: m.spec, WorkingSet: m.workingSet()}
+	paused := m.Pause()
 	if saved.Machine, err = m.state(); err != nil {
 		return err
 	}

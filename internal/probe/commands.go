@@ -94,7 +94,7 @@ func Checksum(sum uint64, p []byte) uint64 {
 }
 
 // ErrUnknownCommand is returned by Parse for a name that is no command.
-var ErrUnknownCommand = errors.New("the probe guest knows only: true, fill PAGE N SEED, sum PAGE N, rewrite PAGE N, gap, working-set PAGE[w]...")
+var ErrUnknownCommand = errors.New("the probe guest knows only: true, fill PAGE N SEED, sum PAGE N, rewrite PAGE N, working-set PAGE[w]..., gap")
 
 // Parse reads a command line, for a guest with this much RAM.
 func Parse(args []string, ram int64) (Command, error) {

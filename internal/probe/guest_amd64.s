@@ -1,6 +1,10 @@
 #include "textflag.h"
 #include "go_asm.h"
 
+#define SERIAL_PORT 0x3f8
+#define LINE_STATUS 0x3fd
+#define IDLE_PORT   0x5f0 // vmm.IdlePort
+
 // The probe guest. It is never called: Kernel copies its bytes into an ELF file.
 // It has no stack, and addresses everything by number, so it runs wherever it is put.
 //
@@ -11,15 +15,15 @@
 // RECEIVE waits for a byte from the serial port, into AL.
 #define RECEIVE(wait, ready) \
 wait:                             \
-	MOVW  $const_lineStatus, DX \
+	MOVW  $LINE_STATUS, DX \
 	INB                         \
 	TESTB $1, AX                \
 	JNE   ready                 \
-	MOVW  $const_idlePort, DX   \
+	MOVW  $IDLE_PORT, DX   \
 	INB                         \
 	JMP   wait                  \
 ready:                            \
-	MOVW  $const_serialPort, DX \
+	MOVW  $SERIAL_PORT, DX \
 	INB
 
 // RECEIVE32 waits for a little-endian word, into reg.
@@ -53,13 +57,13 @@ TEXT ·guest(SB), NOSPLIT|NOFRAME, $0-0
 	XORL R14, R14
 
 command:
-	MOVW  $const_lineStatus, DX
+	MOVW  $LINE_STATUS, DX
 	INB
 	TESTB $1, AX
 	JNE   dispatch
 	CMPQ  R13, R14
 	JNE   rewrite
-	MOVW  $const_idlePort, DX
+	MOVW  $IDLE_PORT, DX
 	INB
 	JMP   command
 
@@ -94,7 +98,7 @@ rewriteWord:
 	JMP    command
 
 dispatch:
-	MOVW    $const_serialPort, DX
+	MOVW    $SERIAL_PORT, DX
 	INB
 	MOVBLZX AX, SI
 	CMPL    SI, $const_opWake
@@ -176,7 +180,7 @@ nextEntry:
 	JMP  nextEntry
 
 answer:
-	MOVW $const_serialPort, DX
+	MOVW $SERIAL_PORT, DX
 	MOVL $8, CX
 
 answerByte:
@@ -209,7 +213,7 @@ touchWrite:
 	JMP  touch
 
 awake:
-	MOVW $const_serialPort, DX
+	MOVW $SERIAL_PORT, DX
 	MOVB $const_Awake, AX
 	OUTB
 	JMP  command

@@ -21,10 +21,6 @@ const (
 	tablesAddr     = codeAddr + 0x1000
 	listAddr       = 0x200000
 
-	serialPort = 0x3f8
-	lineStatus = serialPort + 5
-	idlePort   = 0x5f0 // vmm.IdlePort
-
 	marker     = 0x0b0f0b0f0b0f0b0f // UD2, four times
 	multiplier = 0x5851f42d4c957f2d
 )

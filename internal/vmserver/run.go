@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/torpor/torpor/internal/confine"
+	"github.com/torpor/torpor/internal/fsutil"
 	"github.com/torpor/torpor/internal/machine"
 	"github.com/torpor/torpor/internal/vmproto"
 	"github.com/torpor/torpor/vmm"
@@ -35,6 +36,7 @@ func Run() error {
 	}
 	s := &server{files: vmproto.InheritedFiles(config), console: newConsole(os.NewFile(vmproto.FDConsole, "console")),
 		suspended: make(chan error, 1), calls: make(chan io.ReadWriteCloser, maxWaitingCalls)}
+	fsutil.CloseInherited(vmproto.FDFiles + len(s.files.List()))
 
 	var ready vmproto.Ready
 	ready.Warnings, err = s.start(config, func(name string) {
