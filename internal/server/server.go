@@ -47,7 +47,8 @@ type server struct {
 	metrics   *metrics
 }
 
-// Serve answers requests on l until ctx ends. It leaves every sandbox as it is.
+// Serve answers requests on l until ctx ends. It leaves every sandbox as it is. Requests that
+// outlast drainTimeout end only with the process.
 func Serve(ctx context.Context, l net.Listener, config Config) error {
 	defer l.Close()
 	if l.Addr().Network() != "unix" && config.Token == "" {
@@ -69,9 +70,8 @@ func Serve(ctx context.Context, l net.Listener, config Config) error {
 		<-ctx.Done()
 		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
 		defer cancel()
-		if httpServer.Shutdown(drain) != nil {
-			httpServer.Close()
-		}
+		// Closing what is left would look like clients hanging up, which kills their commands.
+		_ = httpServer.Shutdown(drain)
 	})
 	config.Log.Info("listening", "address", l.Addr().String())
 	if err := httpServer.Serve(l); !errors.Is(err, http.ErrServerClosed) {
