@@ -35,6 +35,7 @@ def server(
             _, address = process.stderr.readline().strip().split("msg=listening address=")
             if request.param == "tcp":
                 monkeypatch.setenv("TORPOR_SERVER", "http://" + address)
+                assert Sandbox.list(server=address, token="sesame") == []
             monkeypatch.setenv("TORPOR_TOKEN", "sesame")
             yield
             for info in Sandbox.list():

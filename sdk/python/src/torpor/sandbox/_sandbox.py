@@ -49,8 +49,8 @@ class Sandbox:
 
     It lives until ``kill``, or the end of its ``with`` block, and sleeps when it is idle.
 
-    ``server`` is a Unix socket's path or an http(s) URL. It defaults to $TORPOR_SERVER, and then
-    to the socket in $VMMCTL_HOME. ``token`` defaults to $TORPOR_TOKEN.
+    ``server`` is a Unix socket's path, HOST:PORT or an http(s) URL. It defaults to $TORPOR_SERVER,
+    and then to the socket in $VMMCTL_HOME. ``token`` defaults to $TORPOR_TOKEN.
     """
 
     def __init__(self, name: str, transport: Transport) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -86,6 +87,8 @@ class Transport:
             return http.client.HTTPConnection(url.netloc)
         if url.scheme == "https":
             return http.client.HTTPSConnection(url.netloc)
+        if re.fullmatch(r"[^/]+:\d+", self.server):  # as it was given to --listen
+            return http.client.HTTPConnection(self.server)
         return _UnixConnection(self.server.removeprefix("unix:"))
 
     @contextlib.contextmanager
@@ -104,7 +107,7 @@ class Transport:
         assert body is None or isinstance(body, bytes)
         with self._failures(), contextlib.closing(self._connect()) as connection:
             # A server that refuses a large body answers before it has all been sent.
-            with contextlib.suppress(BrokenPipeError):
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                 connection.request(method, "/v1" + path, body, headers)
             with connection.getresponse() as response:
                 if response.status >= 300:
