@@ -23,7 +23,7 @@ type remember struct {
 	Kind        string   `json:"kind,omitempty" jsonschema:"episodic (what happened), semantic (a fact) or procedural (a workflow)"`
 	Key         string   `json:"key,omitempty" jsonschema:"names a fact; a new value supersedes the old one"`
 	Source      string   `json:"source,omitempty" jsonschema:"where it came from, such as a URL"`
-	Importance  float64  `json:"importance,omitempty" jsonschema:"from 0 to 1; unimportant memories fade sooner"`
+	Importance  float64  `json:"importance,omitempty" jsonschema:"above 0 and up to 1, by default 0.5; unimportant memories fade sooner"`
 	DerivedFrom []string `json:"derived_from,omitempty" jsonschema:"ids of the memories that it is based on"`
 	Space       string   `json:"space,omitempty" jsonschema:"a team space to write to instead of your own memory"`
 }

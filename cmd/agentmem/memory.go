@@ -74,26 +74,14 @@ func (a *app) remember() *cobra.Command {
 	f.BoolVar(&w.Pinned, "pin", false, "keep it in the context, and never compact it")
 	writeFlags(cmd, &w)
 	cmd.Annotations = takesText
-	return cmd
-}
-
-// choice is a flag that takes one of a few words.
-type choice struct {
-	value   *string
-	options []string
-}
-
-func (c *choice) String() string { return *c.value }
-func (c *choice) Type() string   { return strings.Join(c.options, "|") }
-
-func (c *choice) Set(s string) error {
-	for _, option := range c.options {
-		if strings.EqualFold(s, option) {
-			*c.value = option
-			return nil
+	cmd.Args = cobra.MatchAll(cmd.Args, func(*cobra.Command, []string) error {
+		// In a request, zero stands for the default.
+		if w.Importance == 0 {
+			return errors.New("--importance must be above 0")
 		}
-	}
-	return errors.New("use one of " + strings.Join(c.options, ", "))
+		return nil
+	})
+	return cmd
 }
 
 func (a *app) recall() *cobra.Command {
@@ -156,16 +144,16 @@ func (a *app) hot() *cobra.Command {
 
 func (a *app) compact() *cobra.Command {
 	var req api.Compaction
-	var age time.Duration
+	older := age(7 * day)
 	cmd := a.client("compact", "Summarize old episodes", cobra.NoArgs, func(ctx context.Context, c *agentmem.Client, _ []string) error {
-		req.Before = time.Now().Add(-age)
+		req.Before = time.Now().Add(-time.Duration(older))
 		out, err := c.Compact(ctx, req)
 		if err != nil {
 			return err
 		}
 		return a.report(out, "%d episodes in %d summaries\n", out.Episodes, out.Summaries)
 	})
-	cmd.Flags().DurationVar(&age, "older-than", 7*24*time.Hour, "spare episodes that happened or were used more recently")
+	cmd.Flags().Var(&older, "older-than", "spare episodes that happened or were used more recently")
 	cmd.Flags().BoolVar(&req.Drop, "drop", false, "erase the episodes, which otherwise stay searchable")
 	return cmd
 }

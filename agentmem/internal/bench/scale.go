@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"database/sql"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -23,7 +25,10 @@ import (
 	"github.com/torpor/torpor/internal/words"
 )
 
-const rounds = 200
+const (
+	rounds  = 200
+	clients = 4
+)
 
 // prose makes text of 20,000 made-up words, as frequent as the content words of a language.
 type prose struct{ zipf *rand.Zipf }
@@ -120,6 +125,10 @@ func measure(ctx context.Context, dir string) error {
 		return err
 	}
 	fmt.Println("after those calls:", resident(pid))
+	if err := crowd(ctx, dir, p); err != nil {
+		return err
+	}
+	fmt.Printf("after %d clients at once: %s\n", clients, resident(pid))
 	time.Sleep(2 * time.Second)
 	before := switches(pid)
 	time.Sleep(10 * time.Second)
@@ -191,6 +200,31 @@ func timeCalls(ctx context.Context, dir string, p prose, models *embed.Source) e
 	_, err = c.Context(ctx, api.Budget{})
 	fmt.Printf("context: %.0f ms\n", time.Since(began).Seconds()*1e3)
 	return err
+}
+
+// crowd makes the server open and fill every connection that it can have.
+func crowd(ctx context.Context, dir string, p prose) error {
+	c, err := agentmem.Open(ctx, agentmem.Config{Dir: dir})
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	var group sync.WaitGroup
+	errs := make([]error, clients)
+	for i := range clients {
+		queries := []api.Query{{Query: p.text(4), Kind: api.Episodic}}
+		for range 9 {
+			queries = append(queries, api.Query{Query: p.text(4)})
+		}
+		group.Go(func() {
+			for _, q := range queries {
+				_, err := c.Recall(ctx, q)
+				errs[i] = cmp.Or(errs[i], err)
+			}
+		})
+	}
+	group.Wait()
+	return cmp.Or(errs...)
 }
 
 // sum adds up the numbers after a label in files under /proc, skipping the

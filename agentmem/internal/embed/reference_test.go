@@ -15,6 +15,7 @@ import (
 
 // The reference vectors are from Hugging Face's tokenizers 0.23 and ONNX Runtime
 // on Xenova/all-MiniLM-L6-v2: 256 tokens at most, mean pooling, unit length.
+// Sentence Transformers 6.3 gives the same, to the five decimals that are kept.
 func TestVectorsMatchTheReference(t *testing.T) {
 	var cases []struct {
 		Text   string

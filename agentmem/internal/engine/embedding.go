@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"sync"
+	"time"
 
 	"github.com/torpor/torpor/agentmem/api"
 	"github.com/torpor/torpor/agentmem/internal/ledger"
@@ -13,6 +14,8 @@ import (
 const (
 	embedBatch = 32
 	all        = math.MaxInt
+	// defaultWait is how long a search or a write waits for a vector before it does without.
+	defaultWait = 30 * time.Second
 )
 
 // passage is a memory as a model or a reader should see it.
@@ -32,6 +35,8 @@ func unembeddedNote(err error) string {
 
 // embedOne returns the zero Embedding if there is no model.
 func (e *Engine) embedOne(ctx context.Context, text string) (hostapi.Embedding, error) {
+	ctx, cancel := context.WithTimeout(ctx, e.wait)
+	defer cancel()
 	model, vectors, err := e.models.Embed(ctx, []string{text})
 	if err != nil || model == "" {
 		return hostapi.Embedding{}, err
@@ -102,7 +107,11 @@ func (e *Engine) embedBatch(ctx context.Context, shelf ledger.Shelf) (made int, 
 func (e *Engine) embedSoon(ctx context.Context, shelf ledger.Shelf) []string {
 	if e.cfg.Resident {
 		e.embedLater(shelf)
-	} else if _, err := e.embedShelf(ctx, shelf, 1); err != nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, e.wait)
+	defer cancel()
+	if _, err := e.embedShelf(ctx, shelf, 1); err != nil {
 		return []string{unembeddedNote(err)}
 	}
 	return nil

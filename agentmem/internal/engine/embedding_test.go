@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/torpor/torpor/agentmem/api"
 	"github.com/torpor/torpor/agentmem/internal/embed"
@@ -86,6 +87,18 @@ func TestEmbeddingFailsAndChanges(t *testing.T) {
 	same(t, u.search("puppy"), "dog")
 	u.reopen(func(cfg *Config) { cfg.Embeddings.Model = "second" })
 	same(t, u.search("puppy"), "dog")
+}
+
+func TestASilentEndpointHoldsNothingUp(t *testing.T) {
+	// It takes connections and never answers.
+	silent := httptest.NewUnstartedServer(nil)
+	defer silent.Close()
+	u := newStore(t, Config{Embeddings: openai.Endpoint{URL: "http://" + silent.Listener.Addr().String()}})
+	u.wait = 10 * time.Millisecond
+	u.remember("dog")
+	if same(t, u.search("dog"), "dog"); !strings.Contains(u.notes("dog"), "deadline exceeded") {
+		t.Errorf("the search's notes: %q", u.notes("dog"))
+	}
 }
 
 func TestARunningStoreTakesUpSavedEndpoints(t *testing.T) {

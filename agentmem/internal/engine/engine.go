@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/torpor/torpor/agentmem/api"
 	"github.com/torpor/torpor/agentmem/internal/embed"
@@ -41,6 +42,7 @@ type Engine struct {
 	models *embed.Source
 	off    defence
 	quota  quota
+	wait   time.Duration
 
 	synced  syncState
 	uses    useCounts
@@ -72,7 +74,7 @@ func Open(ctx context.Context, cfg Config) (_ *Engine, err error) {
 	if err := CheckOwner(cfg.Dir); err != nil {
 		return nil, err
 	}
-	e := &Engine{cfg: cfg, owner: os.Geteuid(), quota: defaultQuota, models: embed.NewSource(cfg.Dir, cfg.Embeddings)}
+	e := &Engine{cfg: cfg, owner: os.Geteuid(), quota: defaultQuota, wait: defaultWait, models: embed.NewSource(cfg.Dir, cfg.Embeddings)}
 	if e.ledger, err = ledger.Open(ctx, filepath.Join(cfg.Dir, database)); err != nil {
 		return nil, err
 	}

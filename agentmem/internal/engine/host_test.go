@@ -24,7 +24,8 @@ func TestARevocationReachesRunningReaders(t *testing.T) {
 	same(t, read(b, "finding"), "a finding")
 	share(b, api.Record{Text: "a digest"})
 	same(t, read(c, "digest"), "a digest")
-	c.remember("a draft")
+	digest := do[api.Memories](c, "recall", api.Query{Query: "digest", Scope: api.Scope{Space: "team"}}).Memories[0]
+	c.put(api.Record{Text: "a draft", DerivedFrom: []string{digest.ID}})
 	same(t, c.search("draft"), "a draft")
 
 	do[api.Count](a, "revoke", api.Source{Source: "blog"})

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -105,6 +106,9 @@ func (e *Engine) stamp(tx ledger.Tx, a *actor, r api.Record) (api.Memory, error)
 	}
 	for _, id := range r.DerivedFrom {
 		parent := tx.ByID(a.Principal, id)
+		if parent == nil && slices.Contains(a.Read, id) {
+			continue // A team record, whose origins the session already has.
+		}
 		if parent == nil {
 			return api.Memory{}, api.ErrNotFound.Errorf("there is no record %q to derive from", id)
 		}

@@ -22,12 +22,16 @@ func (l *Ledger) Verify(ctx context.Context, dir, head string) (v api.Verified, 
 	if err != nil {
 		return v, err
 	}
-	defer os.RemoveAll(scratch)
 	rebuilt, err := Open(ctx, filepath.Join(scratch, "rebuilt.db"))
+	// Its files are open now. Without a name, a crash cannot leave a copy of every text behind.
+	removed := os.RemoveAll(scratch)
 	if err != nil {
 		return v, err
 	}
 	defer rebuilt.Close()
+	if removed != nil {
+		return v, removed
+	}
 
 	err = l.View(ctx, func(have Tx) error {
 		for _, index := range have.indexes() {
