@@ -170,11 +170,7 @@ func (a *app) remoteRemoveCommand() *cobra.Command {
 			case "file":
 				return r.RemoveFile(ctx, args[2])
 			case "sandbox":
-				lease, _, err := r.Acquire(ctx, remote.Claim{Name: args[2], Force: force})
-				if err != nil {
-					return err
-				}
-				return lease.Delete(ctx)
+				return r.RemoveSandbox(ctx, args[2], force)
 			}
 			return usagef("KIND is snapshot, sandbox or file, not %q", args[1])
 		}),

@@ -71,13 +71,10 @@ func (h *Host) Discard(ctx context.Context, name string) error {
 			return err
 		}
 		defer r.Close()
-		lease, _, err := r.Acquire(ctx, remote.Claim{Name: name, Force: true})
-		if errors.Is(err, remote.ErrNotFound) {
-			return nil
-		} else if err != nil {
+		if err := r.RemoveSandbox(ctx, name, true); !errors.Is(err, remote.ErrNotFound) {
 			return err
 		}
-		return lease.Delete(ctx)
+		return nil
 	})
 }
 

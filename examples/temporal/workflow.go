@@ -1,7 +1,7 @@
 package main
 
 import (
-	"errors"
+	"cmp"
 	"time"
 
 	"go.temporal.io/sdk/temporal"
@@ -42,7 +42,7 @@ func Approval(ctx workflow.Context, task Task) (outcome Outcome, err error) {
 	name := "task-" + workflow.GetInfo(ctx).OriginalRunID
 	defer func() {
 		ctx, _ := workflow.NewDisconnectedContext(ctx) // a cancelled workflow cleans up too
-		err = errors.Join(err, workflow.ExecuteActivity(ctx, host.Discard, name).Get(ctx, nil))
+		err = cmp.Or(err, workflow.ExecuteActivity(ctx, host.Discard, name).Get(ctx, nil))
 	}()
 
 	var proposal *string

@@ -42,6 +42,13 @@ func (s leaseState) held() bool {
 	return s.Holder != "" && (s.Expires.IsZero() || time.Now().Before(s.Expires))
 }
 
+func (s leaseState) heldError() error {
+	if s.Expires.IsZero() {
+		return fmt.Errorf("%w: it is asleep on %s", ErrHeld, s.Holder)
+	}
+	return fmt.Errorf("%w: %s holds the lease, with token %d", ErrHeld, s.Holder, s.Token)
+}
+
 // A Lease is one grant of a sandbox to one host. Its state is on the remote, so
 // any process that knows the sandbox's name and the token can act on it.
 type Lease struct {
@@ -53,8 +60,7 @@ type Lease struct {
 // Token returns the fencing token, which is greater than every earlier grant's.
 func (l *Lease) Token() uint64 { return l.token }
 
-// maxRaces bounds the changes that one change may lose to. Only the holder's
-// own processes race, once a grant is made.
+// maxRaces bounds the changes that one change may lose to.
 const maxRaces = 16
 
 // update changes the state while the lease is ours. An expired lease is still

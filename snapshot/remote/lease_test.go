@@ -107,7 +107,7 @@ func TestHostThatWasCutOffCannotOverwriteItsSuccessor(t *testing.T) {
 	check(t, successor.Publish(t.Context(), b.store, newer.id, nil, nil))
 	check(t, successor.Publish(t.Context(), b.store, newer.id, nil, nil))
 	wantError(t, old.Publish(t.Context(), a.store, stale.id, nil, nil), ErrLeaseLost)
-	wantError(t, old.Delete(t.Context()), ErrLeaseLost)
+	wantError(t, old.Release(t.Context()), ErrLeaseLost)
 	b.gc()
 	newHost(t, c).resume("box", newer)
 }
@@ -167,14 +167,40 @@ func TestLifeOfAName(t *testing.T) {
 		t.Errorf("Sandboxes = %+v, %v", list, err)
 	}
 
-	check(t, lease.Delete(t.Context()))
+	wantError(t, a.RemoveSandbox(t.Context(), "box", false), ErrHeld)
+	check(t, a.RemoveSandbox(t.Context(), "box", true))
+	wantError(t, lease.Renew(t.Context()), ErrLeaseLost)
+	wantError(t, a.RemoveSandbox(t.Context(), "box", true), ErrNotFound)
 	refused(Claim{Name: "box"}, ErrNotFound, "box")
 	if a.gc(); len(a.objects(dataFolder)) > 0 {
 		t.Errorf("gc left %v", a.objects(dataFolder))
 	}
-	if again := a.acquire(Claim{Name: "box", New: true}); again.Token() <= lease.Token() {
+	again := a.acquire(Claim{Name: "box", New: true})
+	if again.Token() <= lease.Token() {
 		t.Errorf("token %d was granted twice", again.Token())
 	}
+
+	// Its host goes for good before it has published anything.
+	check(t, again.Park(t.Context()))
+	check(t, a.RemoveSandbox(t.Context(), "box", true))
+	a.acquire(Claim{Name: "box", New: true})
+}
+
+func TestARenewalDoesNotDefeatForce(t *testing.T) {
+	c := newPlace(t)
+	a, b := newHost(t, c), newHost(t, c)
+	a.publishNew("box", a.first(page))
+	lease := a.acquire(Claim{Name: "box"})
+	takeover := b.stopAt("put", sandboxFolder)
+	taken := background(func() error {
+		_, _, err := b.Acquire(t.Context(), Claim{Name: "box", Force: true})
+		return err
+	})
+	<-takeover.reached
+	check(t, lease.Renew(t.Context()))
+	close(takeover.opened)
+	check(t, <-taken)
+	wantError(t, lease.Renew(t.Context()), ErrLeaseLost)
 }
 
 // careless is a store that ignores one kind of condition.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/torpor/torpor/snapshot"
@@ -77,51 +78,62 @@ type Claim struct {
 
 // Acquire takes the lease of a sandbox. Of hosts that race, one wins, and the
 // others get ErrHeld. The winner must Keep, Park, Publish or Release it.
-func (r *Remote) Acquire(ctx context.Context, c Claim) (lease *Lease, sb Sandbox, err error) {
-	err = r.do(ctx, access(c.New), func() error {
-		key, err := nameKey(sandboxFolder, c.Name)
-		if err != nil {
-			return err
-		}
-		s, err := r.acquire(ctx, key, c)
-		if err != nil {
-			return fmt.Errorf("sandbox %s: %w", c.Name, err)
-		}
-		lease, sb = &Lease{r, key, s.Token}, s.sandbox(c.Name)
-		return nil
+func (r *Remote) Acquire(ctx context.Context, c Claim) (*Lease, Sandbox, error) {
+	var granted leaseState
+	err := r.do(ctx, access(c.New), func() error {
+		return r.contend(ctx, c.Name, func(s *leaseState) error {
+			switch {
+			case c.New && s.Head == "" && c.Attempt != "" && s.Attempt == c.Attempt:
+			case s.held() && !c.Force:
+				return s.heldError()
+			case c.New && s.Head != "":
+				return ErrExists
+			case !c.New && s.Head == "":
+				return ErrNotFound
+			}
+			s.Attempt = c.Attempt
+			s.Token, s.Holder, s.Expires = s.Token+1, cmp.Or(c.Holder, "a host"), time.Now().Add(r.config.LeaseTTL)
+			granted = *s
+			return nil
+		})
 	})
-	return lease, sb, err
+	if err != nil {
+		return nil, Sandbox{}, err
+	}
+	lease, err := r.Lease(c.Name, granted.Token)
+	return lease, granted.sandbox(c.Name), err
 }
 
-func (r *Remote) acquire(ctx context.Context, key string, c Claim) (leaseState, error) {
-	honoured := make(chan error, 1)
-	go func() { honoured <- r.checkConditionalWrites(ctx) }()
-	s, version, err := read[leaseState](ctx, r, key)
-	if errors.Is(err, bucket.ErrMissing) {
-		version, err = bucket.Absent, nil
+// contend changes a sandbox's state for a host that has no lease on it. If the
+// state changes meanwhile, change decides again: a renewal must not defeat Force.
+func (r *Remote) contend(ctx context.Context, name string, change func(*leaseState) error) error {
+	key, err := nameKey(sandboxFolder, name)
+	if err != nil {
+		return err
 	}
-	if err = cmp.Or(err, <-honoured); err != nil {
-		return s, err
+	honoured := sync.OnceValue(func() error { return r.checkConditionalWrites(ctx) })
+	go honoured()
+	for range maxRaces {
+		s, version, err := read[leaseState](ctx, r, key)
+		if errors.Is(err, bucket.ErrMissing) {
+			version, err = bucket.Absent, nil
+		}
+		if err = cmp.Or(err, honoured()); err == nil && version == bucket.Any {
+			err = fmt.Errorf("%w: it gives objects no ETag", ErrNoConditionalWrites)
+		}
+		if err == nil {
+			err = change(&s)
+		}
+		if err == nil {
+			err = r.write(ctx, key, s, version)
+		}
+		if err == nil {
+			return nil
+		} else if !errors.Is(err, bucket.ErrConflict) {
+			return fmt.Errorf("sandbox %s: %w", name, err)
+		}
 	}
-	switch {
-	case version == bucket.Any:
-		return s, fmt.Errorf("%w: it gives objects no ETag", ErrNoConditionalWrites)
-	case c.New && s.Head == "" && c.Attempt != "" && s.Attempt == c.Attempt:
-	case s.held() && !c.Force && s.Expires.IsZero():
-		return s, fmt.Errorf("%w: it is asleep on %s", ErrHeld, s.Holder)
-	case s.held() && !c.Force:
-		return s, fmt.Errorf("%w: %s holds the lease, with token %d", ErrHeld, s.Holder, s.Token)
-	case c.New && s.Head != "":
-		return s, ErrExists
-	case !c.New && s.Head == "":
-		return s, ErrNotFound
-	}
-	s.Attempt = c.Attempt
-	s.Token, s.Holder, s.Expires = s.Token+1, cmp.Or(c.Holder, "a host"), time.Now().Add(r.config.LeaseTTL)
-	if err = r.write(ctx, key, s, version); errors.Is(err, bucket.ErrConflict) {
-		err = fmt.Errorf("%w: it came first", ErrHeld)
-	}
-	return s, err
+	return fmt.Errorf("sandbox %s: %w: it came first", name, ErrHeld)
 }
 
 // Lease returns the lease that Acquire granted with token. It makes no request.
@@ -234,9 +246,20 @@ func (l *Lease) renewing(ctx context.Context, work func(context.Context) error) 
 	return err
 }
 
-// Delete gives the lease up and deletes the sandbox from the remote.
-func (l *Lease) Delete(ctx context.Context) error {
-	return l.remote.do(ctx, reading, func() error {
-		return l.update(ctx, func(s *leaseState) { *s = leaseState{Token: s.Token} })
+// RemoveSandbox deletes a sandbox from the remote, and frees its name. GC then
+// frees its data. With force it ends a holder's lease, also on a name under
+// which nothing was ever published.
+func (r *Remote) RemoveSandbox(ctx context.Context, name string, force bool) error {
+	return r.do(ctx, reading, func() error {
+		return r.contend(ctx, name, func(s *leaseState) error {
+			if s.held() && !force {
+				return s.heldError()
+			}
+			if s.Head == "" && !s.held() {
+				return ErrNotFound
+			}
+			*s = leaseState{Token: s.Token}
+			return nil
+		})
 	})
 }
