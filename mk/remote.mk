@@ -16,6 +16,6 @@ test-cluster: host ## The tests of several hosts, against real servers
 	$(go_test_on_linux_host) -tags linuxguest,cluster -timeout 60m -v -run Cluster $(TESTFLAGS) ./e2e
 
 .PHONY: bench-remote
-bench-remote: build ## Time a wake from S3 against a pull and a restore
+bench-remote: build ## Time a wake from S3 against a pull and a restore, and a move through S3
 	tools=$$(scripts/need-conda seaweedfs) && PATH="$$tools:$$PATH" \
-		go test -tags kvm,cluster -run '^$$' -bench RemoteWake -benchtime 3x -timeout 30m $(TESTFLAGS) ./e2e/hosts
+		go test -tags kvm,cluster -run '^$$' -bench Remote -benchtime 3x -timeout 30m $(TESTFLAGS) ./e2e/hosts

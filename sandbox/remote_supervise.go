@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
+	"github.com/torpor/torpor/internal/keeper/keeperctl"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/snapshot/remote"
 )
@@ -18,8 +20,9 @@ const heldPause = 500 * time.Millisecond
 type SuperviseOptions struct {
 	// Options.Name is required. Options.Template is used if the remote has no such sandbox.
 	Options
-	// Started, if set, is called once the guest has answered. created says that it is new.
-	Started func(ctx context.Context, s *Sandbox, created bool) error
+	// Started, if set, is called once the guest has answered. fresh says that it has no
+	// processes from before: it is new, or was booted from its disk.
+	Started func(ctx context.Context, s *Sandbox, fresh bool) error
 }
 
 // Supervise keeps a sandbox running on this host until ctx ends, and then suspends it to the remote at url.
@@ -28,13 +31,23 @@ type SuperviseOptions struct {
 // It returns nil once the sandbox is on the remote, or if someone else has moved or removed it.
 // It fails if the sandbox crashes or loses its lease.
 func (h *Home) Supervise(ctx context.Context, url string, opts SuperviseOptions) error {
+	installed, err := h.prefix()
+	if err != nil {
+		return err
+	}
 	s, created, err := h.obtain(ctx, url, opts.Options)
 	if err != nil {
 		return err
 	}
+	// Without a keeper the VM would run on while its lease expired.
+	pinned, unpin := context.WithCancel(context.WithoutCancel(ctx))
+	var pin sync.WaitGroup
+	pin.Go(func() { keeperctl.Pin(pinned, h.dir, installed.Keeper()) })
+	defer pin.Wait()
+	defer unpin()
 	if opts.Started != nil {
 		// A sandbox that is moved before it is set up would never be.
-		if err := opts.Started(context.WithoutCancel(ctx), s, created); err != nil && created {
+		if err := opts.Started(context.WithoutCancel(ctx), s, created || s.woke.Rebooted); err != nil && created {
 			return errors.Join(err, s.Remove(context.WithoutCancel(ctx), true))
 		} else if err != nil {
 			return err

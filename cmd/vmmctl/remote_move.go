@@ -84,13 +84,14 @@ SIGINT suspends it to the remote; vmmctl exits 0 once it is durable there.
 
 It waits while another host holds the sandbox. If the remote has none of that name,
 it creates one from the template, and starts CMD in it. It prints the name once the
-guest has answered, and exits 1 if the sandbox crashes or loses its lease.`,
+guest has answered, and exits 1 if the sandbox crashes or loses its lease. Run again
+on that host, it boots a crashed sandbox from its disk, and starts CMD again.`,
 		Example: "  vmmctl supervise agent-7 s3://agents/prod --template python -- python3 /agent.py",
 		RunE: a.withHome(func(ctx context.Context, h *sandbox.Home, args []string) error {
 			opts.Name = args[0]
-			opts.Started = func(ctx context.Context, s *sandbox.Sandbox, created bool) (err error) {
+			opts.Started = func(ctx context.Context, s *sandbox.Sandbox, fresh bool) (err error) {
 				result := wakeResultOf(s.Name(), s.Woke())
-				if created && len(args) > 2 {
+				if fresh && len(args) > 2 {
 					if result.Process, err = s.Start(ctx, sandbox.Command{Args: args[2:]}); err != nil {
 						return err
 					}

@@ -3,14 +3,11 @@
 package hosts
 
 import (
-	"bufio"
 	"errors"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -218,35 +215,5 @@ func TestGuestIsStoppedWhenItsPagesAreGone(t *testing.T) {
 		if !strings.Contains(err.Error(), part) {
 			t.Errorf("%q does not say %q", err, part)
 		}
-	}
-}
-
-func TestSuperviseHandsOverOnSIGTERM(t *testing.T) {
-	a, b, _ := twoHosts(t, folder, nil)
-	a.buildTemplate(64 * mib)
-	supervise := func(h *host) (*exec.Cmd, func() *sandbox.Sandbox) {
-		cmd := h.vmmctl("supervise", "box", h.config.URL, "--template", "probe")
-		out, err := cmd.StdoutPipe()
-		check(t, err)
-		check(t, cmd.Start())
-		return cmd, func() *sandbox.Sandbox {
-			name, err := bufio.NewReader(out).ReadString('\n')
-			check(t, err)
-			s, err := h.Get(strings.TrimSpace(name))
-			check(t, err)
-			return s
-		}
-	}
-	first, started := supervise(a)
-	want := scribble(t, started(), 1)
-	second, started := supervise(b)
-	check(t, first.Process.Signal(syscall.SIGTERM))
-	check(t, first.Wait())
-	s := started()
-	wantSum(t, s, want)
-
-	check(t, syscall.Kill(inspect(t, s).PID, syscall.SIGKILL))
-	if err := second.Wait(); second.ProcessState.ExitCode() != 1 {
-		t.Errorf("after a crash, supervise ended with %v", err)
 	}
 }
