@@ -23,7 +23,8 @@ type imageFiles interface {
 	io.Closer
 }
 
-func openFiles(ctx context.Context, name string) (imageFiles, error) {
+// openFiles may need room in the folder scratch.
+func openFiles(ctx context.Context, name, scratch string) (imageFiles, error) {
 	if root, err := os.OpenRoot(name); err == nil {
 		return folderFiles{root}, nil
 	}
@@ -36,7 +37,7 @@ func openFiles(ctx context.Context, name string) (imageFiles, error) {
 	head := make([]byte, 16)
 	if _, err := f.ReadAt(head, 0); err != nil || decompress.Detect(head) != decompress.None {
 		defer f.Close()
-		if f, err = spool(ctx, f); err != nil {
+		if f, err = spool(ctx, f, scratch); err != nil {
 			return nil, err
 		}
 	}
@@ -47,14 +48,14 @@ func openFiles(ctx context.Context, name string) (imageFiles, error) {
 	return files, nil
 }
 
-// spool decompresses r into a file with no name.
-func spool(ctx context.Context, r io.Reader) (*os.File, error) {
+// spool decompresses r into a file with no name in dir.
+func spool(ctx context.Context, r io.Reader, dir string) (*os.File, error) {
 	plain, err := decompress.NewReader(r)
 	if err != nil {
 		return nil, err
 	}
 	defer plain.Close()
-	f, err := os.CreateTemp("", "torpor-image-")
+	f, err := os.CreateTemp(dir, "image-")
 	if err != nil {
 		return nil, err
 	}

@@ -37,7 +37,7 @@ func (t *tree) addImage(ref string) (Config, error) {
 		}
 		return t.addLayers(img)
 	}
-	files, err := openFiles(t.ctx, path)
+	files, err := openFiles(t.ctx, path, t.scratch)
 	if err != nil {
 		return Config{}, err
 	}

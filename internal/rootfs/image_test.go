@@ -139,6 +139,12 @@ func TestDockerArchive(t *testing.T) {
 	buildFails(t, Source{Image: t.TempDir() + "/absent.tar"}, "no such file")
 }
 
+func TestCompressedImageIsSpooledBesideItsOutput(t *testing.T) {
+	archive, out := saved(t, gzipped(dockerArchive())), scratch(t)
+	t.Setenv("TMPDIR", os.DevNull)
+	must(Build(t.Context(), Source{Image: archive}, out, nil))
+}
+
 func FuzzSavedImage(f *testing.F) {
 	f.Add(dockerArchive())
 	f.Add(archiveOf(reg("index.json", `{"manifests":[{"digest":"sha256:`+strings.Repeat("0", 64)+`"}]}`)))

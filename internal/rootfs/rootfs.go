@@ -29,7 +29,8 @@ type Config struct {
 	User string
 }
 
-// Build writes the ext4 image of src to out. progress may be nil.
+// Build writes the ext4 image of src to out, and nothing outside the folder
+// that out is in. progress may be nil.
 func Build(ctx context.Context, src Source, out *os.File, progress func(string)) (Config, error) {
 	if (src.Rootfs == "") == (src.Image == "") {
 		return Config{}, errors.New("a root filesystem comes from either a folder or archive, or an image")

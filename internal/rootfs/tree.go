@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -32,6 +33,7 @@ type tree struct {
 	progress func(string)
 	image    *ext4.Writer
 	out      os.FileInfo
+	scratch  string // the folder that out is in
 	root     *ext4.Inode
 
 	// fresh holds the entries that the current layer made or passed through.
@@ -59,7 +61,10 @@ func newTree(ctx context.Context, out *os.File, progress func(string)) (*tree, e
 		return nil, err
 	}
 	image, err := ext4.NewWriter(out)
-	return &tree{ctx: ctx, progress: progress, image: image, out: info, root: impliedDir(), fresh: map[entry]bool{}}, err
+	return &tree{
+		ctx: ctx, progress: progress, image: image, out: info, scratch: filepath.Dir(out.Name()),
+		root: impliedDir(), fresh: map[entry]bool{},
+	}, err
 }
 
 // impliedDir is a folder that an archive uses without listing it.
