@@ -69,15 +69,11 @@ func (s *Store) OwnFile(ctx context.Context, img *Image) (*os.File, error) {
 }
 
 // HasOwnFile reports whether OwnFile would return without unpacking.
-func (s *Store) HasOwnFile(id ID) bool { return id.valid() && s.hasCached(string(id)+ownSuffix) }
-
-// HasBaseFile is HasOwnFile for BaseFile, given Layout.Base.
-func (s *Store) HasBaseFile(base ID) bool {
-	return base.valid() && s.hasCached(string(base)+baseSuffix)
-}
-
-func (s *Store) hasCached(name string) bool {
-	f := s.openCached(name)
+func (s *Store) HasOwnFile(id ID) bool {
+	if !id.valid() {
+		return false
+	}
+	f := s.openCached(string(id) + ownSuffix)
 	if f != nil {
 		f.Close()
 	}
