@@ -60,7 +60,9 @@ class Files:
 
     def write(self, path: str, data: str | bytes) -> None:
         """Create or replace a file, and any folder that it needs."""
-        self._transport.fetch("PUT", self._url(path), data.encode() if isinstance(data, str) else data)
+        self._transport.fetch(
+            "PUT", self._url(path), data.encode() if isinstance(data, str) else data
+        )
 
     def exists(self, path: str) -> bool:
         """Report whether there is a file or folder at path."""
