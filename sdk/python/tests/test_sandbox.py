@@ -1,4 +1,4 @@
-"""torpor.sandbox against a real server, with the probe guest. It needs /dev/kvm and $TORPOR_PREFIX."""
+"""torpor.sandbox against a real server and the probe guest. Needs /dev/kvm and $TORPOR_PREFIX."""
 
 import os
 import subprocess

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from ._commands import Commands
 from ._transport import NotFoundError, Transport
 
-# Only builtins, so that it works in any image that has a shell. The path is an argument, never code.
+# Only builtins, so that any image with a shell will do. The path is an argument, never code.
 _LIST = r"""
 cd "$1" || exit 1
 for f in * .[!.]* ..?*; do
