@@ -22,6 +22,9 @@ const (
 	// warmRecent bounds the newest packs that are fetched whole, unasked. They
 	// hold what the guest wrote last, which it is likely to use next.
 	warmRecent = 32 << 20
+	// pagerPatience is for how many time-outs a read waits out an outage. A
+	// command that fails can be repeated, but a guest loses its RAM.
+	pagerPatience = 4
 )
 
 // A Pager reads the packs of linked snapshots on demand, into a bounded cache,
@@ -119,6 +122,7 @@ func (p *Pager) session(c Config, rawOrigin []byte, packs []snapshot.ID) (*sessi
 	if err != nil {
 		return nil, err
 	}
+	r.patience = pagerPatience * r.config.Timeout
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &session{remote: r, cancel: cancel, views: make(map[snapshot.ID]*view)}
 	for pack, units := range o.Segments {

@@ -60,6 +60,8 @@ type Remote struct {
 	bucket bucket.Bucket
 	slots  chan struct{} // one for each request in flight
 	pause  time.Duration // before the first retry; it doubles for each
+	// patience is how long a request is tried again, even past its attempts.
+	patience time.Duration
 
 	requests, sent, received atomic.Int64
 	honoursConditions        atomic.Bool

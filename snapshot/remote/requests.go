@@ -21,6 +21,8 @@ const (
 	attempts    = 5
 	// backoffShare is the first pause before a retry, as a share of the time-out.
 	backoffShare = 64
+	// maxBackoff is the longest pause, as a multiple of the first.
+	maxBackoff = 8
 	// bytesPerTimeout is the slowest transfer that is not taken for a stall.
 	bytesPerTimeout = 2 << 20
 	// listingAllowance gives a listing, which has many pages, the time of a
@@ -34,7 +36,7 @@ const (
 // since it may have happened on the way.
 func (r *Remote) retry(ctx context.Context, what string, size int64, request func(context.Context) error) error {
 	timeout := r.config.Timeout * time.Duration(1+size/bytesPerTimeout)
-	pause := r.pause
+	pause, began := r.pause, time.Now()
 	for attempt := 1; ; attempt++ {
 		err := r.attempt(ctx, timeout, request)
 		switch {
@@ -45,11 +47,11 @@ func (r *Remote) retry(ctx context.Context, what string, size int64, request fun
 		case errors.Is(err, bucket.ErrMissing), errors.Is(err, bucket.ErrConflict),
 			errors.Is(err, bucket.ErrRefused), errors.Is(err, frames.ErrNewerFormat):
 			return fmt.Errorf("%s: %w", what, err)
-		case attempt == attempts:
-			return fmt.Errorf("%s: gave up after %d attempts: %w", what, attempts, err)
+		case attempt >= attempts && (time.Since(began) >= r.patience || errors.Is(err, frames.ErrDamaged)):
+			return fmt.Errorf("%s: gave up after %d attempts: %w", what, attempt, err)
 		}
 		sleep(ctx, pause/2+rand.N(pause))
-		pause *= 2
+		pause = min(2*pause, maxBackoff*r.pause)
 	}
 }
 

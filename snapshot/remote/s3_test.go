@@ -59,3 +59,21 @@ func TestServerThatIsDown(t *testing.T) {
 		t.Errorf("a server that is down is taken for an empty one: %v", err)
 	}
 }
+
+func TestPagerWaitsOutAnOutage(t *testing.T) {
+	link := server.Link(0)
+	defer link.Close()
+	c := newPlace(t)
+	a := newHost(t, c)
+	s := a.first(mib)
+	a.push(s)
+
+	c.Endpoint, c.Timeout = link.Endpoint, 4*time.Second
+	b := newHost(t, c)
+	_, err := b.Link(t.Context(), b.store, string(s.id))
+	check(t, err)
+	link.Cut.Store(true)
+	// Five attempts would be over within 1.5 s.
+	defer time.AfterFunc(3*time.Second, func() { link.Cut.Store(false) }).Stop()
+	check(t, b.read(s))
+}
