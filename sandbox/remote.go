@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/torpor/torpor/internal/keeper/keeperctl"
@@ -136,6 +137,9 @@ func (s *Sandbox) SuspendTo(ctx context.Context, url string, progress remote.Pro
 		}
 		switch {
 		case err == nil:
+			if !first {
+				s.warnOfOrphans(ctx, r)
+			}
 			return s.destroy(context.WithoutCancel(ctx))
 		case first && !errors.Is(err, remote.ErrMaybePublished):
 			// No other host can have it, so it need not wait for the remote to run again.
@@ -147,6 +151,30 @@ func (s *Sandbox) SuspendTo(ctx context.Context, url string, progress remote.Pro
 	})
 	taken.Total = time.Since(began)
 	return taken, err
+}
+
+// warnOfOrphans names what stays here of a sandbox that has moved on, and reads from the remote.
+// The remote's gc cannot know of those.
+func (s *Sandbox) warnOfOrphans(ctx context.Context, moved *record) {
+	var orphans []string
+	snapshots, _ := s.home.store.List() // what can be read is still worth a warning
+	for _, info := range snapshots {
+		if info.Remote && info.Sandbox == s.name {
+			orphans = append(orphans, "snapshot "+string(info.ID))
+		}
+	}
+	sandboxes, _ := s.home.List(ctx)
+	for _, fork := range sandboxes {
+		if fork.Lineage == moved.Lineage && fork.Remote == "" {
+			if info, err := s.home.store.Info(fork.Snapshot); err == nil && info.Remote {
+				orphans = append(orphans, fmt.Sprintf("%s (snapshot %s)", fork.Name, info.ID))
+			}
+		}
+	}
+	if len(orphans) > 0 {
+		s.home.config.Progress(fmt.Sprintf("a gc of %s may now free data that these need, unless they are pulled or pushed: %s",
+			moved.Remote, strings.Join(orphans, ", ")))
+	}
 }
 
 // leaseOn returns the lease of a locked sandbox, and acquires one if it has none.

@@ -29,6 +29,8 @@ type Info struct {
 	StoredBytes int64 `json:"stored_bytes"`
 	Base        bool  `json:"base,omitempty"`
 	Unlisted    bool  `json:"unlisted,omitempty"`
+	// Remote says that part of the snapshot is only on a remote.
+	Remote bool `json:"remote,omitempty"`
 }
 
 // A record is a manifest as the store holds it.
@@ -40,12 +42,12 @@ type record struct {
 
 func (r record) id() ID { return publicID(r.ID) }
 
-func (r record) info(tags []string) Info {
+func (s *Store) describe(r record, tags []string) Info {
 	return Info{
 		ID: r.id(), Parent: publicID(r.Parent), Sandbox: r.Sandbox, Tags: tags,
 		Created:     time.Unix(0, r.Created).UTC(),
 		StoredBytes: r.PackBytes + int64(len(r.raw)),
-		Base:        r.Base == r.ID, Unlisted: r.unlisted,
+		Base:        r.Base == r.ID, Unlisted: r.unlisted, Remote: s.hasOrigin(r.id()),
 	}
 }
 
@@ -147,7 +149,7 @@ func (s *Store) Info(id ID) (Info, error) {
 		return Info{}, err
 	}
 	tags, err := s.tags()
-	return r.info(tags[id]), err
+	return s.describe(r, tags[id]), err
 }
 
 // List describes the listed snapshots, oldest first. If some manifests cannot
@@ -169,7 +171,7 @@ func (s *Store) List() ([]Info, error) {
 		}
 		switch r, err := s.record(id); {
 		case err == nil:
-			infos = append(infos, r.info(tags[id]))
+			infos = append(infos, s.describe(r, tags[id]))
 		case !errors.Is(err, ErrNotFound):
 			errs = append(errs, err)
 		}

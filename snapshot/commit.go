@@ -39,7 +39,7 @@ func (w *Writer) Commit(meta Meta) (info Info, err error) {
 		if err := w.publish(r); err != nil {
 			return err
 		}
-		info = r.info(nil)
+		info = w.store.describe(r, nil)
 		if meta.Tag != "" {
 			if err := w.store.writeTag(info.ID, meta.Tag); err != nil {
 				return err

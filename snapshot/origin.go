@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/torpor/torpor/internal/frames"
 )
 
@@ -30,6 +32,10 @@ func (o origin) of(r record) origin {
 
 func (o origin) has(pack frames.ID) bool {
 	return len(o.Packs) > 0 && slices.Contains(o.Packs, publicID(pack))
+}
+
+func (s *Store) hasOrigin(id ID) bool {
+	return unix.Access(s.path(originDir, string(id)), unix.F_OK) == nil
 }
 
 // origin returns the origin of r, which has no packs if r is all here.

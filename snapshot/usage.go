@@ -49,7 +49,7 @@ func (s *Store) Usage(ctx context.Context) (Usage, error) {
 		if err != nil {
 			return Usage{}, err
 		}
-		u.Snapshots = append(u.Snapshots, SnapshotUsage{Info: r.info(tags[id]), OwnBytes: int64(len(r.raw))})
+		u.Snapshots = append(u.Snapshots, SnapshotUsage{Info: s.describe(r, tags[id]), OwnBytes: int64(len(r.raw))})
 		u.StoredBytes += int64(len(r.raw))
 		if err := c.count(ctx, r, owner(len(u.Snapshots))); err != nil {
 			return Usage{}, err

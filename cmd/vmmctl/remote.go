@@ -97,12 +97,8 @@ damaged copy, and completes a local snapshot that is still partly on the remote.
 }
 
 func partlyRemote(store *snapshot.Store, id snapshot.ID) bool {
-	image, err := store.Load(id)
-	if err != nil {
-		return false
-	}
-	defer image.Close()
-	return image.Remote()
+	info, err := store.Info(id)
+	return err == nil && info.Remote
 }
 
 func (a *app) remoteCommand() *cobra.Command {

@@ -50,6 +50,7 @@ type host struct {
 	*sandbox.Home
 	t      testing.TB
 	config remote.Config
+	said   []string // the home's progress and warnings
 }
 
 func newHost(t testing.TB, config remote.Config) *host {
@@ -57,6 +58,7 @@ func newHost(t testing.TB, config remote.Config) *host {
 	var err error
 	h.Home, err = sandbox.Open(sandbox.Config{
 		Home: t.TempDir(), Remote: func(string) (remote.Config, error) { return h.config, nil },
+		Progress: func(text string) { h.said = append(h.said, text) },
 	})
 	check(t, err)
 	t.Cleanup(func() {
