@@ -22,15 +22,15 @@ variable "template" {
 }
 
 variable "command" {
-  description = "What a new sandbox starts."
+  description = "What the sandbox starts when it is new, and after a crash."
   type        = list(string)
   default     = []
 }
 
 variable "memory" {
-  description = "MiB to reserve: what the guest writes, and about 100 for Torpor."
+  description = "MiB to reserve: the guest's RAM, and 256 for the upload's buffers."
   type        = number
-  default     = 640
+  default     = 768
 }
 
 variable "vmmctl" {
