@@ -104,14 +104,15 @@ func TestUserfaultfdWithDiskIOUnderConstantGC(t *testing.T) {
 	t.Setenv("GOGC", "1")
 	t.Setenv("GODEBUG", "gctrace=1")
 	s = restore(t, taken, sandbox.PagingUffd)
+	eventually(t, "the VM's process has collected ten times", func() bool {
+		// Each call leaves garbage in that process.
+		stats, err := s.Stats(t.Context())
+		check(t, err)
+		log, err := s.Logs()
+		check(t, err)
+		return stats.Faults > 0 && bytes.Count(log, []byte("ms clock")) >= 10
+	})
 	ask(t, s, "settle")
-	log, err := s.Logs()
-	check(t, err)
-	stats, err := s.Stats(t.Context())
-	check(t, err)
-	if collections := bytes.Count(log, []byte("ms clock")); collections < 10 || stats.Faults == 0 {
-		t.Errorf("only %d collections and %d faults: this tested nothing", collections, stats.Faults)
-	}
 }
 
 func TestSnapshotDuringOutput(t *testing.T) {

@@ -1,11 +1,12 @@
 #!/bin/bash
-# Puts a running process to sleep on disk and wakes it again. "make demo" runs
-# this; so can you, on any host that "vmmctl doctor" accepts.
+# demo.sh [HOME]: puts a running process to sleep on disk and wakes it again, in a
+# temporary home or in a new one that is kept. "make demo" runs this; so can you,
+# on any host that "vmmctl doctor" accepts.
 set -euo pipefail
 
-VMMCTL_HOME=$(mktemp -d)
-export VMMCTL_HOME
-trap 'vmmctl rm -f demo woken &>/dev/null || true; rm -rf "$VMMCTL_HOME"' EXIT
+temporary=$(mktemp -d)
+export VMMCTL_HOME=${1:-$temporary}
+trap 'vmmctl rm -f demo woken &>/dev/null || true; rm -rf "$temporary"' EXIT
 
 say() { printf '\n== %s\n' "$*"; }
 

@@ -41,7 +41,8 @@ func (m *machine) start(ctx context.Context) (*os.File, error) {
 		// With a thread for each CPU, QEMU 7.2 crashes a kernel that patches its
 		// own code, as KVM does whenever the first VM starts or the last one ends.
 		"-accel", "tcg,thread=single",
-		"-cpu", "max", "-smp", fmt.Sprint(m.config.CPUs),
+		// Told that string instructions are fast, a kernel clears and copies pages an emulated byte at a time.
+		"-cpu", "max,-erms", "-smp", fmt.Sprint(m.config.CPUs),
 		"-machine", "q35,memory-backend=ram,sata=off,smbus=off,i8042=off", "-m", memory,
 		"-object", "memory-backend-memfd,id=ram,share=on,size="+memory,
 		"-kernel", "kernel", "-initrd", "initramfs",
