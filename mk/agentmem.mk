@@ -8,7 +8,7 @@ $(venv)/installed: sdk/python/pyproject.toml
 	$(venv)/bin/pip install --quiet --disable-pip-version-check --editable 'sdk/python[test]'
 	@touch $@
 
-test-python: $(venv)/installed $(BUILD)/bin/agentmem ## Lint and test the Python SDK
+test-python: $(venv)/installed build ## Lint and test the Python SDK
 	cd sdk/python && $(venv)/bin/ruff check && $(venv)/bin/ruff format --check
 	cd sdk/python && $(venv)/bin/mypy && $(venv)/bin/pytest -q
 
