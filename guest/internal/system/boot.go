@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"syscall"
 
@@ -78,6 +79,7 @@ func Boot(reaper *child.Reaper) (*Machine, error) {
 			return nil, fmt.Errorf("%s: %w", step.name, err)
 		}
 	}
+	reserveThreads(spareThreads)
 	quiet.Runtime(1)
 	return m, nil
 }
@@ -161,4 +163,23 @@ func tuneKernel() error {
 		"/proc/sys/net/ipv4/ping_group_range":           "0 2147483647",
 		"/proc/sys/net/ipv4/ip_unprivileged_port_start": "0",
 	})
+}
+
+// spareThreads is how many system calls may block at once in a guest that can make no more threads.
+const spareThreads = 16
+
+// reserveThreads leaves the runtime n idle threads, which it keeps for good. A runaway fork can take
+// all that the kernel allows, and the runtime dies, and the kernel with it, if it cannot make one.
+func reserveThreads(n int) {
+	var locked, done sync.WaitGroup
+	locked.Add(n)
+	for range n {
+		done.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			locked.Done()
+			locked.Wait()
+		})
+	}
+	done.Wait()
 }

@@ -1,6 +1,9 @@
 package system
 
-import "testing"
+import (
+	"os"
+	"testing"
+)
 
 // The rest of this package needs to be process 1, and is tested in e2e.
 
@@ -13,5 +16,13 @@ func TestWithOwnName(t *testing.T) {
 		if got := withOwnName(c.hosts, c.old, c.name); got != c.want {
 			t.Errorf("%+v: got %q", c, got)
 		}
+	}
+}
+
+func TestReservedThreadsStay(t *testing.T) {
+	const n = 4 * spareThreads // more than a test has anyway
+	reserveThreads(n)
+	if threads, err := os.ReadDir("/proc/self/task"); len(threads) < n {
+		t.Errorf("%d threads remain of %d: %v", len(threads), n, err)
 	}
 }
