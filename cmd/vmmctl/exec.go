@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/torpor/torpor/internal/units"
 	"github.com/torpor/torpor/sandbox"
@@ -61,7 +62,8 @@ func (a *app) execCommand() *cobra.Command {
 		Long: `Run a command in a sandbox, waking it if need be, and exit with its status:
 125 if vmmctl failed, 126 if the command is not executable, 127 if it is not found.
 
-Signals are passed on to the command. A third Ctrl-C kills it.`,
+Signals are passed on to the command, and wake the sandbox if it has been
+suspended meanwhile. A third Ctrl-C kills it.`,
 		Example: `  vmmctl exec box -- ls /
   vmmctl exec -it box -- sh
   tar -c src | vmmctl exec -i -w /tmp box -- tar -x
@@ -73,6 +75,9 @@ Signals are passed on to the command. A third Ctrl-C kills it.`,
 			// More flags may stand between the name and the command.
 			if err := cmd.Flags().Parse(all[1:]); err != nil {
 				return err
+			}
+			if help, _ := cmd.Flags().GetBool("help"); help {
+				return pflag.ErrHelp
 			}
 			if args = cmd.Flags().Args(); len(args) == 0 {
 				return errors.New("CMD is missing")
@@ -96,17 +101,25 @@ Signals are passed on to the command. A third Ctrl-C kills it.`,
 
 // exec runs a command on vmmctl's own streams and signals.
 func (a *app) exec(ctx context.Context, s *sandbox.Sandbox, cmd sandbox.Command) error {
-	signals, stop := a.signals.forward()
+	signals, stop := a.signals.forward(func() { wakeIfSuspended(ctx, s) })
 	defer stop()
-	return follow(cmd.OpenStdin, cmd.Terminal != nil, func(streams sandbox.Streams) (sandbox.Exit, error) {
+	return follow(ctx, s, cmd.OpenStdin, cmd.Terminal != nil, func(streams sandbox.Streams) (sandbox.Exit, error) {
 		cmd.Streams = streams
 		cmd.Signals = signals
 		return s.Exec(ctx, cmd)
 	})
 }
 
+// wakeIfSuspended is for a signal or a key that is meant for a command: whoever sent it should not
+// have to wait for another program's wake. If it fails, the command goes on waiting for one.
+func wakeIfSuspended(ctx context.Context, s *sandbox.Sandbox) {
+	if info, err := s.Info(); err == nil && info.State == sandbox.Suspended {
+		_, _ = s.Processes(ctx) // unlike Resume, it never boots a sandbox that has just crashed
+	}
+}
+
 // follow lends vmmctl's streams to wait, and returns the status as an error.
-func follow(input, terminal bool, wait func(sandbox.Streams) (sandbox.Exit, error)) error {
+func follow(ctx context.Context, s *sandbox.Sandbox, input, terminal bool, wait func(sandbox.Streams) (sandbox.Exit, error)) error {
 	streams := sandbox.Streams{Stdout: os.Stdout, Stderr: os.Stderr, OnGap: func(lost uint64) {
 		notef("vmmctl: the guest no longer holds %d bytes of output", lost)
 	}}
@@ -116,7 +129,7 @@ func follow(input, terminal bool, wait func(sandbox.Streams) (sandbox.Exit, erro
 	restore := func() {}
 	if terminal {
 		var err error
-		if restore, err = lendTerminal(&streams); err != nil {
+		if restore, err = lendTerminal(&streams, func() { wakeIfSuspended(ctx, s) }); err != nil {
 			return err
 		}
 	}
@@ -154,7 +167,7 @@ suspends, and exit with its status. Ctrl-C leaves the command running.`,
 					}
 				}
 			}
-			return follow(input, terminal, func(streams sandbox.Streams) (sandbox.Exit, error) {
+			return follow(ctx, s, input, terminal, func(streams sandbox.Streams) (sandbox.Exit, error) {
 				streams.Offset = offset
 				return s.Attach(ctx, args[0], streams)
 			})

@@ -71,5 +71,5 @@ func addEgressFlag(cmd *cobra.Command, rules *[]string) {
 func addWakeFlags(cmd *cobra.Command, opts *sandbox.WakeOptions) {
 	opts.Paging = sandbox.PagingAuto
 	addChoice(cmd, &opts.Paging, "paging", "map the snapshot's pages, or load them as they are touched", sandbox.PagingAuto, sandbox.PagingMmap, sandbox.PagingUffd)
-	cmd.Flags().BoolVar(&opts.Reboot, "reboot", false, "boot from the snapshot's disk, giving up its processes and RAM")
+	cmd.Flags().BoolVar(&opts.Reboot, "reboot", false, "boot from the snapshot's disk, giving up its processes, its RAM and what it had not synced")
 }

@@ -23,7 +23,13 @@ func (i interrupted) Error() string { return "stopped by " + unix.SignalName(sys
 // that nothing is left half made, or else passes them to a guest's command.
 type signals struct {
 	caught chan os.Signal
-	target atomic.Pointer[chan syscall.Signal]
+	target atomic.Pointer[target]
+}
+
+// A target is where signals go while a guest's command runs.
+type target struct {
+	queue chan syscall.Signal
+	sent  func()
 }
 
 func catchSignals() *signals {
@@ -50,8 +56,9 @@ func (s *signals) context() context.Context {
 			case sig == unix.SIGPIPE:
 			case ctx.Err() != nil: // the user will not wait for the clean-up
 				os.Exit(exitSignalBase + int(sig))
-			case target != nil && interrupts < insistent && len(*target) < cap(*target):
-				*target <- sig
+			case target != nil && interrupts < insistent && len(target.queue) < cap(target.queue):
+				target.queue <- sig
+				go target.sent()
 			default:
 				cancel(interrupted(sig))
 			}
@@ -60,13 +67,13 @@ func (s *signals) context() context.Context {
 	return ctx
 }
 
-// forward sends signals to the channel that it returns, until stop is called.
-func (s *signals) forward() (_ <-chan syscall.Signal, stop func()) {
-	target := make(chan syscall.Signal, insistent)
+// forward sends signals to the channel that it returns, and calls sent after each, until stop is called.
+func (s *signals) forward(sent func()) (_ <-chan syscall.Signal, stop func()) {
+	queue := make(chan syscall.Signal, insistent)
 	others := []os.Signal{unix.SIGQUIT, unix.SIGUSR1, unix.SIGUSR2}
-	s.target.Store(&target)
+	s.target.Store(&target{queue, sent})
 	signal.Notify(s.caught, others...)
-	return target, func() {
+	return queue, func() {
 		signal.Reset(others...)
 		s.target.Store(nil)
 	}

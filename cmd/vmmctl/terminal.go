@@ -22,12 +22,14 @@ func terminalSize() sandbox.Size {
 
 // lendTerminal lets a guest's terminal stand in for the user's until restore is
 // called: it follows its size and, if it takes input, gets every key unchanged.
-func lendTerminal(streams *sandbox.Streams) (restore func(), err error) {
+// Ctrl-C is then a key like any other, so typed is called as keys come.
+func lendTerminal(streams *sandbox.Streams, typed func()) (restore func(), err error) {
 	var saved *term.State
 	if streams.Stdin != nil && term.IsTerminal(unix.Stdin) {
 		if saved, err = term.MakeRaw(unix.Stdin); err != nil {
 			return nil, err
 		}
+		streams.Stdin = keyboard{typed}
 	}
 	changed, sizes, done := make(chan os.Signal, 1), make(chan sandbox.Size), make(chan struct{})
 	changed <- unix.SIGWINCH // it may differ already from that of a command being attached to
@@ -49,4 +51,15 @@ func lendTerminal(streams *sandbox.Streams) (restore func(), err error) {
 			term.Restore(unix.Stdin, saved)
 		}
 	}, nil
+}
+
+// A keyboard is standard input, which tells of each read.
+type keyboard struct{ typed func() }
+
+func (k keyboard) Read(p []byte) (int, error) {
+	n, err := os.Stdin.Read(p)
+	if n > 0 {
+		k.typed()
+	}
+	return n, err
 }

@@ -27,7 +27,7 @@ func wakeResultOf(name string, w sandbox.Wake) wakeResult {
 // reportWake reports the outcome of a restore, a resume or a rollback.
 func (a *app) reportWake(name string, w sandbox.Wake, text string) error {
 	if w.Rebooted {
-		notef("vmmctl: %s was booted from its disk: its files are there, but its processes were lost", name)
+		notef("vmmctl: %s was booted from its disk: it has the files that it had synced, but its processes were lost", name)
 	}
 	return a.report(wakeResultOf(name, w), text)
 }
@@ -35,7 +35,7 @@ func (a *app) reportWake(name string, w sandbox.Wake, text string) error {
 // offerReboot adds the way out to an error that has one.
 func offerReboot(err error) error {
 	if errors.Is(err, sandbox.ErrIncompatibleCPU) && !strings.Contains(err.Error(), "--reboot") {
-		return errors.Join(err, errors.New("--reboot keeps its files and gives up its processes"))
+		return errors.Join(err, errors.New("--reboot keeps the files that it had synced, and gives up its processes"))
 	}
 	return err
 }
