@@ -80,7 +80,7 @@ func (c *signCache) nearest(tx ledger.Tx, shelf ledger.Shelf, s search, n int) (
 			held.seqs, held.signs = append(held.seqs, seq), appendSigns(held.signs, q)
 		}
 	}
-	var passing map[int64]bool
+	var passing func(int64) bool
 	if s.filter != (ledger.Filter{}) {
 		passing = tx.Passing(shelf, s.filter)
 	}
@@ -112,14 +112,14 @@ func (c *signCache) nearest(tx ledger.Tx, shelf ledger.Shelf, s search, n int) (
 
 // closest returns the positions of the n vectors that differ from the query in
 // the fewest signs, by a counting sort.
-func (s *signShelf) closest(query []uint64, n int, passing map[int64]bool) []int {
+func (s *signShelf) closest(query []uint64, n int, passing func(int64) bool) []int {
 	const excluded = math.MaxUint16
 	width := len(query)
 	counts := make([]int, 64*width+1)
 	s.distances = s.distances[:0]
 	for i, seq := range s.seqs {
 		d := excluded
-		if seq != 0 && (passing == nil || passing[seq]) {
+		if seq != 0 && (passing == nil || passing(seq)) {
 			d = 0
 			for j, word := range s.signs[i*width:][:width] {
 				d += bits.OnesCount64(word ^ query[j])

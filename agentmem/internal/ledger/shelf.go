@@ -90,14 +90,17 @@ const filtered = `(?1 = '' OR kind = ?1) AND key >= ?2 AND key < ?3`
 // pastPrefix sorts after every text that starts with prefix, as UTF-8 has no 0xff.
 func pastPrefix(prefix string) string { return prefix + "\xff" }
 
-// Passing returns the searchable records of a shelf that pass a filter.
-func (tx Tx) Passing(s Shelf, f Filter) map[int64]bool {
-	set := map[int64]bool{}
-	for _, seq := range sqlite.Column[int64](tx.sql, `SELECT seq FROM records WHERE `+filtered+`
+// Passing returns a test for the searchable records of a shelf that pass a filter.
+func (tx Tx) Passing(s Shelf, f Filter) func(seq int64) bool {
+	// A bit for each event, since most of a large store may pass.
+	set := make([]uint64, sqlite.Value[int64](tx.sql, `SELECT ifnull(max(seq), 0) FROM records`)/64+1)
+	for row := range tx.sql.Query(`SELECT seq FROM records WHERE `+filtered+`
 		AND principal = ?4 AND trusted = ?5 AND live`, f.Kind, f.Prefix, pastPrefix(f.Prefix), s.Principal, s.Trusted) {
-		set[seq] = true
+		var seq int64
+		row.Scan(&seq)
+		set[seq/64] |= 1 << (seq % 64)
 	}
-	return set
+	return func(seq int64) bool { return seq/64 < int64(len(set)) && set[seq/64]>>(seq%64)&1 == 1 }
 }
 
 // Match returns the BM25 scores of the best records that have any of the terms.

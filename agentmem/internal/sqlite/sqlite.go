@@ -36,7 +36,7 @@ func Open(path string) (*DB, error) {
 	}
 	options := url.Values{"_pragma": {
 		"busy_timeout(250)", "journal_mode(wal)", "synchronous(full)",
-		"secure_delete(on)", "cache_size(-3072)", "journal_size_limit(8388608)",
+		"secure_delete(on)", "cache_size(-1536)", "journal_size_limit(8388608)",
 	}}
 	pool, err := sql.Open("sqlite", (&url.URL{Scheme: "file", Path: path, RawQuery: options.Encode()}).String())
 	if err != nil {
