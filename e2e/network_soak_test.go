@@ -15,6 +15,25 @@ import (
 	"github.com/torpor/torpor/template"
 )
 
+// debianTemplate returns the name of a template with git and Python, which it builds at first use.
+func debianTemplate(t *testing.T) string {
+	const name = "soak-debian"
+	built, err := home.Templates()
+	check(t, err)
+	for _, found := range built {
+		if found.Name == name {
+			return name
+		}
+	}
+	rootfs := os.Getenv("DEBIAN_ROOTFS")
+	if rootfs == "" {
+		t.Fatal("DEBIAN_ROOTFS must name a root with git and python3; make soak makes one")
+	}
+	_, err = home.BuildTemplate(t.Context(), template.Spec{Name: name, Rootfs: rootfs, Egress: []string{"none"}})
+	check(t, err)
+	return name
+}
+
 // makeOrigins makes a git repository, and an apt repository with one package. It prints the repository's head.
 const makeOrigins = `set -e
 	git init -q -b main project
@@ -50,10 +69,7 @@ func TestSoakDebianClonesAndInstalls(t *testing.T) {
 	gitRule, gitAddr := viaGateway(gitServer.Listener)
 	aptRule, aptAddr := viaGateway(aptServer.Listener)
 
-	_, err = home.BuildTemplate(t.Context(), template.Spec{Name: "debian-network", Rootfs: os.Getenv("DEBIAN_ROOTFS"), Egress: []string{"none"}})
-	check(t, err)
-	t.Cleanup(func() { check(t, home.RemoveTemplate("debian-network")) })
-	s := create(t, sandbox.Options{Template: "debian-network", Egress: []string{gitRule, aptRule}})
+	s := create(t, sandbox.Options{Template: debianTemplate(t), Egress: []string{gitRule, aptRule}})
 	cloned := sh(t, s, fmt.Sprintf("git clone -q http://%s/project /project && cd /project && git fsck && git rev-parse HEAD", gitAddr))
 	if cloned+"\n" != string(head) {
 		t.Errorf("the clone is at %s, and the origin at %s", cloned, head)

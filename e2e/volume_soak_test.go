@@ -3,12 +3,10 @@
 package e2e
 
 import (
-	"os"
 	"os/exec"
 	"testing"
 
 	"github.com/torpor/torpor/sandbox"
-	"github.com/torpor/torpor/template"
 )
 
 const (
@@ -38,15 +36,8 @@ print(*db.execute("select count(*), max(n) from counts").fetchone(), *db.execute
 )
 
 func TestSoakGitAndSQLiteOnAVolume(t *testing.T) {
-	rootfs := os.Getenv("DEBIAN_ROOTFS")
-	if rootfs == "" {
-		t.Fatal("DEBIAN_ROOTFS must name a root with git and python3; make soak makes one")
-	}
-	_, err := home.BuildTemplate(t.Context(), template.Spec{Name: "volume-debian", Rootfs: rootfs})
-	check(t, err)
-	t.Cleanup(func() { check(t, home.RemoveTemplate("volume-debian")) })
 	dir := t.TempDir()
-	options := sandbox.Options{Template: "volume-debian", Volumes: []sandbox.Volume{{Dir: dir, Path: "/v"}}}
+	options := sandbox.Options{Template: debianTemplate(t), Volumes: []sandbox.Volume{{Dir: dir, Path: "/v"}}}
 	a, b := create(t, options), create(t, options)
 
 	sh(t, a, gitWork)
