@@ -81,6 +81,7 @@ func TestClusterHandOffBetweenTwoMounts(t *testing.T) {
 
 	for _, kind := range lockKinds {
 		answers(t, writer, "open /v/log", "lock /v/log "+kind+" try")
+		// Whether a lock reaches the other mount is up to the filesystem. docs/volumes.md has the answer.
 		t.Logf("%s from the other mount, while it is held: %s", kind, output(t, reader, tool, "lock", "/v/log", kind, "try"))
 		answers(t, writer, "close /v/log")
 	}
@@ -106,8 +107,11 @@ func BenchmarkHandOff(b *testing.B) {
 	}
 	sh(b, writer, "echo warm >/report")
 	throughS3(b, "/report") // a server's first write is slow
-	seed := 0
-	for _, size := range []int{4 << 10, 256 << 20} {
+	seed, large := 0, 256<<20
+	if os.Getenv("TORPOR_LANE") == "rig" {
+		large = 16 << 20 // one pass of the full size through S3 takes it over five minutes
+	}
+	for _, size := range []int{4 << 10, large} {
 		for _, way := range []struct {
 			name, path string
 			carry      func(*testing.B, string)
