@@ -65,6 +65,7 @@ func TestCLI(t *testing.T) {
 		check(t, err)
 		check(t, cmd.Start())
 		bufio.NewScanner(out).Scan()
+		suspend(t, s) // a signal wakes it
 		check(t, cmd.Process.Signal(syscall.SIGTERM))
 		// Had the signal stopped vmmctl and not the command, vmmctl would say so.
 		if cmd.Wait(); cmd.ProcessState.ExitCode() != 128+int(syscall.SIGTERM) || stderr.Len() > 0 {
@@ -89,6 +90,7 @@ func TestCLI(t *testing.T) {
 		await("30 90")
 		check(t, pty.Setsize(terminal, &pty.Winsize{Rows: 40, Cols: 100}))
 		await("40 100")
+		suspend(t, s) // and so does a key
 		terminal.WriteString("\x03")
 		if cmd.Wait(); cmd.ProcessState.ExitCode() != 128+int(syscall.SIGINT) {
 			t.Error(cmd.ProcessState)

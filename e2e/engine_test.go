@@ -164,6 +164,7 @@ func TestACrashKeepsWhatWasSynced(t *testing.T) {
 		want  string
 	}{
 		"panic": {func(s *sandbox.Sandbox) { _, _ = s.Output(t.Context(), "sh", "-c", "echo c >/proc/sysrq-trigger") }, "Kernel panic"},
+		"off":   {func(s *sandbox.Sandbox) { _, _ = s.Output(t.Context(), "sh", "-c", "echo o >/proc/sysrq-trigger") }, "powered off"},
 		"kill":  {func(s *sandbox.Sandbox) { check(t, syscall.Kill(inspect(t, s).PID, syscall.SIGKILL)) }, "killed"},
 	} {
 		s := create(t, sandbox.Options{})
@@ -183,7 +184,7 @@ func TestACrashKeepsWhatWasSynced(t *testing.T) {
 		if info := inspect(t, s); info.State != sandbox.Crashed || info.PID != 0 {
 			t.Errorf("%s: the sandbox is %+v", name, info)
 		}
-		if name == "panic" {
+		if name != "kill" {
 			continue // one boot is enough
 		}
 		woke, err := s.Resume(t.Context(), sandbox.WakeOptions{})

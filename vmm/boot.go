@@ -24,6 +24,12 @@ type BootConfig struct {
 // Check returns an error unless Boot could load the kernel into this many bytes of RAM.
 func (b BootConfig) Check(ram int64) error { return loader.Check(ram, b.Kernel, b.Initrd) }
 
+// resetVector is where a BIOS starts. On hardware-reduced ACPI without EFI, Linux reboots by jumping there.
+const resetVector = 0xffff0
+
+// resetCode is "mov dx, ResetPort; out dx, al; hlt" in real mode.
+var resetCode = []byte{0xba, acpi.ResetPort & 0xff, acpi.ResetPort >> 8, 0xee, 0xf4}
+
 // Boot makes a machine that is about to enter its kernel. config.RAM must be all zeros.
 func Boot(config Config, boot BootConfig) (_ *VM, err error) {
 	regs, err := loader.Load(config.RAM, boot.Kernel, boot.Initrd, boot.Cmdline, acpi.Base)
@@ -42,7 +48,8 @@ func Boot(config Config, boot BootConfig) (_ *VM, err error) {
 		return nil, err
 	}
 	tables := acpi.Tables(boot.CPUs, vm.board.describe())
-	if err := errors.Join(config.RAM.Physical().Write(tables, acpi.Base), vm.newGeneration(), vm.maskPICs()); err != nil {
+	mem := config.RAM.Physical()
+	if err := errors.Join(mem.Write(tables, acpi.Base), mem.Write(resetCode, resetVector), vm.newGeneration(), vm.maskPICs()); err != nil {
 		return nil, err
 	}
 	for id, cpu := range vm.cpus {

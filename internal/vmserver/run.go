@@ -100,14 +100,14 @@ func (s *server) start(config vmproto.Config, phase func(string)) (warnings []st
 	if s.machine, err = machine.Open(config, s.files, hooks); err != nil {
 		return nil, err
 	}
-	// The layer's header says that the guest has run, which must still be known after a loss of power.
-	marked := make(chan error, 1)
-	go func() { marked <- s.files.Disk.Sync() }()
 	confined, err := confine.Apply(confine.Policy{Volumes: machine.Roots(config, s.files)})
 	if err != nil {
 		return nil, err
 	}
 	phase("confine")
+	// The layer's header says that the guest has run, which must still be known after a loss of power.
+	marked := make(chan error, 1)
+	go func() { marked <- s.files.Disk.Sync() }()
 	hello, err := s.machine.Wake(context.Background())
 	return append(confined.Gaps, hello.Warnings...), errors.Join(err, <-marked)
 }
