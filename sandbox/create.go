@@ -124,10 +124,10 @@ func (s *Sandbox) claim(ctx context.Context) (unlock func(), err error) {
 		if err == nil && len(entries) == 0 {
 			return unlock, nil
 		}
-		if _, missing := os.Lstat(s.recordPath()); err == nil && !errors.Is(missing, fs.ErrNotExist) {
-			err = fmt.Errorf("%w: %q", ErrExists, s.name)
-		} else if err == nil { // what a killed program left of an earlier sandbox
+		if err == nil && s.abandoned() {
 			err = s.destroy(ctx)
+		} else if err == nil {
+			err = fmt.Errorf("%w: %q", ErrExists, s.name)
 		}
 		if unlock(); err != nil {
 			return nil, err

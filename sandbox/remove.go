@@ -128,22 +128,25 @@ func (h *Home) roots() (ids []snapshot.ID, err error) {
 	return ids, err
 }
 
-// sweep removes what killed programs left: folders with no record, and unfinished builds of templates.
+// abandoned reports whether a folder that no one else has locked is what a killed program left:
+// one with no record, or an unfinished build of a template.
+func (s *Sandbox) abandoned() bool {
+	_, err := os.Lstat(s.recordPath())
+	return errors.Is(err, fs.ErrNotExist) || strings.HasPrefix(s.name, builderPrefix)
+}
+
+// sweep removes every abandoned folder.
 func (h *Home) sweep(ctx context.Context) error {
 	names, err := h.names()
 	onlyIfFree, cancel := context.WithCancel(ctx)
 	cancel()
 	for _, name := range names {
 		s := h.handle(name)
-		abandoned := func() bool {
-			_, err := os.Lstat(s.recordPath())
-			return errors.Is(err, fs.ErrNotExist) || strings.HasPrefix(name, builderPrefix)
-		}
-		if !abandoned() {
+		if !s.abandoned() {
 			continue
 		}
 		if unlock, busy := fsutil.LockDir(onlyIfFree, string(s.dir)); busy == nil {
-			if abandoned() {
+			if s.abandoned() {
 				err = errors.Join(err, s.destroy(ctx))
 			}
 			unlock()

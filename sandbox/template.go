@@ -52,14 +52,9 @@ func (h *Home) build(ctx context.Context, spec template.Spec, replace bool) (inf
 			return info, err
 		}
 	}
-	// The builder's lock makes builds of one name take turns. Any builder that is there by then is a dead one.
+	// The builder's lock makes builds of one name take turns.
 	s := h.handle(builderPrefix + spec.Name)
 	unlock, err := s.claim(ctx)
-	for errors.Is(err, ErrExists) {
-		if err = s.Remove(ctx, true); err == nil || errors.Is(err, ErrNotFound) {
-			unlock, err = s.claim(ctx)
-		}
-	}
 	if err != nil {
 		return info, err
 	}
