@@ -6,7 +6,10 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"log"
+	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -46,6 +49,22 @@ func TestRefusalsAreNotRetried(t *testing.T) {
 			t.Errorf("%s took %d requests", want, n)
 		}
 	}
+}
+
+func TestCredentialsOfAProfile(t *testing.T) {
+	file := filepath.Join(t.TempDir(), "credentials")
+	profile := fmt.Sprintf("[agents]\naws_access_key_id = %s\naws_secret_access_key = %s\n", s3test.AccessKey, s3test.SecretKey)
+	check(t, os.WriteFile(file, []byte(profile), 0o600))
+	for name, value := range map[string]string{
+		"AWS_ENDPOINT_URL_S3": server.Endpoint, "AWS_ACCESS_KEY_ID": "", "VMMCTL_S3_INSTANCE_CREDENTIALS": "0",
+		"AWS_PROFILE": "agents", "AWS_SHARED_CREDENTIALS_FILE": file, "AWS_CONFIG_FILE": os.DevNull,
+	} {
+		t.Setenv(name, value)
+	}
+	c, err := FromEnv(newPlace(t).URL)
+	check(t, err)
+	h := newHost(t, c)
+	h.push(h.first(page))
 }
 
 func TestServerThatIsDown(t *testing.T) {
