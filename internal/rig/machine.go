@@ -46,7 +46,8 @@ func (m *machine) start(ctx context.Context) (*os.File, error) {
 		"-machine", "q35,memory-backend=ram,sata=off,smbus=off,i8042=off", "-m", memory,
 		"-object", "memory-backend-memfd,id=ram,share=on,size="+memory,
 		"-kernel", "kernel", "-initrd", "initramfs",
-		"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check init_on_alloc=0",
+		// QEMU does not see a file server write to RAM. Clearing each new page makes it forget the code that was there.
+		"-append", "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check init_on_alloc=1",
 		"-serial", "file:console", "-device", "virtio-rng-pci")
 	// QEMU is handed descriptors, so no path needs quoting in its options.
 	hand := func(f *os.File) int {
@@ -80,7 +81,7 @@ func (m *machine) start(ctx context.Context) (*os.File, error) {
 	ours, theirs := os.NewFile(uintptr(pair[0]), "port"), os.NewFile(uintptr(pair[1]), "port")
 	defer theirs.Close()
 	add("-chardev socket,id=port,fd=%d -device virtio-serial-pci -device virtserialport,chardev=port", hand(theirs))
-	if err := m.launch(cmd); err != nil {
+	if err := m.launchPinned(cmd); err != nil {
 		return nil, errors.Join(err, ours.Close())
 	}
 	return ours, nil

@@ -73,7 +73,7 @@ func (d Dir) Status() (Status, error) {
 		}
 	}
 	process := readStatus(file)
-	return Status{Running: true, PID: process.PID, foreign: process.PID != 0 && process.Namespace != pidNamespace()}, err
+	return Status{Running: true, PID: process.PID, foreign: process.Namespace != "" && process.Namespace != pidNamespace()}, err
 }
 
 func (d Dir) stoppedStatus(file *os.File) (Status, error) {
