@@ -48,11 +48,13 @@ func TestASnapshotCostsWhatChanged(t *testing.T) {
 	growth("idle", s, "", 2*mib)
 
 	ask(t, withHolder(t, s), "fill 100 4")
+	output(t, s, "sync") // or the tool would reach the disk later, and the guest would not be idle
 	taken := takeSnapshot(t, s)
 	destroy(t, s)
 	s = restore(t, taken, sandbox.PagingUffd)
 	ask(t, s, "check")
-	if taken := growth("100 MiB read after a userfaultfd restore", s, "", 2*mib); taken.Pages > 10*mib/4096 {
+	// The wake and the program that asked have written about 12 MiB.
+	if taken := growth("100 MiB read after a userfaultfd restore", s, "", 2*mib); taken.Pages > 20*mib/4096 {
 		t.Error("pages that were only read were looked at")
 	}
 }
@@ -60,20 +62,24 @@ func TestASnapshotCostsWhatChanged(t *testing.T) {
 func TestFreedMemoryAndDeletedFilesStopCosting(t *testing.T) {
 	const freed, deleted = 256 * mib, 16 * mib
 	s := withHolder(t, create(t, sandbox.Options{}))
-	before := privateRAM(t, s)
+	output(t, s, "sync")
+	layer := filepath.Join(home.Dir(), "sandboxes", s.Name())
+	ramBefore, diskBefore := privateRAM(t, s), soaklog.Allocated(layer)
+	cost := func() (ram, disk int64) { return privateRAM(t, s) - ramBefore, soaklog.Allocated(layer) - diskBefore }
 	ask(t, s, "fill 256 5")
 	sh(t, s, "dd if=/dev/urandom of=/random bs=1M count=16; sync")
-	layer := filepath.Join(home.Dir(), "sandboxes", s.Name())
-	if ram, disk := privateRAM(t, s)-before, soaklog.Allocated(layer); ram < freed*9/10 || disk < deleted {
+	if ram, disk := cost(); ram < freed*9/10 || disk < deleted {
 		t.Fatalf("the sandbox took only %d MiB of RAM and %d MiB of disk", ram/mib, disk/mib)
 	}
 	ask(t, s, "free")
 	sh(t, s, "rm /random; sync")
 	eventually(t, "the memory and the blocks are back", func() bool {
-		return privateRAM(t, s)-before <= freed/10 && soaklog.Allocated(layer) <= deleted/10
+		ram, disk := cost()
+		return ram <= freed/10 && disk <= deleted/10
 	})
+	ram, _ := cost()
 	taken := takeSnapshot(t, s)
-	t.Logf("%d MiB of RAM remain, and the snapshot stored %d MiB", (privateRAM(t, s)-before)/mib, taken.StoredBytes/mib)
+	t.Logf("%d MiB of RAM remain, and the snapshot stored %d MiB", ram/mib, taken.StoredBytes/mib)
 	if taken.StoredBytes > freed/10 {
 		t.Error("what was freed was stored")
 	}

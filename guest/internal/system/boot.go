@@ -157,6 +157,8 @@ func tuneKernel() error {
 		"/proc/sys/vm/stat_interval":              "600",
 		"/proc/sys/kernel/watchdog":               "0",
 		"/proc/sys/kernel/hung_task_timeout_secs": "0",
+		// Left to itself, each CPU keeps up to an eighth of RAM in a list of its own, which the balloon never sees.
+		"/proc/sys/vm/percpu_pagelist_high_fraction": "512",
 		// The host's network has no IPv6, and router solicitations never stop.
 		"/proc/sys/net/ipv6/conf/default/disable_ipv6": "1",
 		// As in a container.
