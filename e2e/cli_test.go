@@ -32,12 +32,23 @@ func wantPrinted(t *testing.T, cmd *exec.Cmd, want string) {
 	}
 }
 
-func TestCLIManualsExample(t *testing.T) {
-	manual, err := os.ReadFile("../docs/cli.md")
+// firstExample returns a page's first block of commands that starts with vmmctl.
+func firstExample(t *testing.T, page string) string {
+	manual, err := os.ReadFile(page)
 	check(t, err)
-	_, example, _ := strings.Cut(string(manual), "```sh\n")
+	_, example, _ := strings.Cut(string(manual), "```sh\nvmmctl")
 	example, _, _ = strings.Cut(example, "```")
-	wantPrinted(t, hostShell(t, example), "\ndraft\n")
+	return "vmmctl" + example
+}
+
+func TestCLIManualsExample(t *testing.T) {
+	wantPrinted(t, hostShell(t, firstExample(t, "../docs/cli.md")), "\ndraft\n")
+}
+
+func TestReadmesExample(t *testing.T) {
+	if got, err := hostShell(t, firstExample(t, "../README.md")).CombinedOutput(); err != nil || !strings.Contains(string(got), "PostgreSQL 16") {
+		t.Errorf("%v; printed:\n%s", err, got)
+	}
 }
 
 func TestCLI(t *testing.T) {

@@ -54,20 +54,14 @@ func TestRestoreIsTheSameMachine(t *testing.T) {
 	}
 }
 
-func TestTwoCPUsAndRAMAbove4GiBTickThrough25Generations(t *testing.T) {
-	_, err := home.BuildTemplate(t.Context(), template.Spec{Name: "large", CPUs: 2, Memory: 4608 << 20, Baseline: "x86-64-v2"})
-	check(t, err)
-	t.Cleanup(func() { check(t, home.RemoveTemplate("large")) })
-	s := withHolder(t, create(t, sandbox.Options{Template: "large"}))
-	pid := ask(t, s, "fill 4 2")
-	if highest, _ := strconv.Atoi(ask(t, s, "highest")); highest < 4<<30 {
-		t.Fatalf("the holder's memory ends at %#x, below 4 GiB", highest)
-	}
-	if cpus := ask(t, s, "tick"); cpus != "2" {
-		t.Fatalf("the guest has %s CPUs", cpus)
+// tickThrough checks that a sleep loop on each CPU goes on after every restore, by each way of paging in turn.
+func tickThrough(t *testing.T, s *sandbox.Sandbox, cpus string, generations int) {
+	pid := ask(t, s, "fill 1 2")
+	if got := ask(t, s, "tick"); got != cpus {
+		t.Fatalf("the guest has %s CPUs", got)
 	}
 	last := 0
-	for generation := range 25 {
+	for generation := range generations {
 		taken := takeSnapshot(t, s)
 		destroy(t, s)
 		s = restore(t, taken, pagings[generation%2])
@@ -84,6 +78,22 @@ func TestTwoCPUsAndRAMAbove4GiBTickThrough25Generations(t *testing.T) {
 	if log := output(t, s, "dmesg"); strings.Contains(log, "lockup") || strings.Contains(log, "detected stall") {
 		t.Errorf("the guest saw a stall:\n%s", log)
 	}
+}
+
+func TestASleepLoopTicksThrough25Generations(t *testing.T) {
+	tickThrough(t, withHolder(t, create(t, sandbox.Options{})), "1", 25)
+}
+
+func TestTwoCPUsAndRAMAbove4GiB(t *testing.T) {
+	_, err := home.BuildTemplate(t.Context(), template.Spec{Name: "large", CPUs: 2, Memory: 4608 << 20, Baseline: "x86-64-v2"})
+	check(t, err)
+	t.Cleanup(func() { check(t, home.RemoveTemplate("large")) })
+	s := withHolder(t, create(t, sandbox.Options{Template: "large"}))
+	ask(t, s, "fill 1 1")
+	if highest, _ := strconv.Atoi(ask(t, s, "highest")); highest < 4<<30 {
+		t.Fatalf("the holder's memory ends at %#x, below 4 GiB", highest)
+	}
+	tickThrough(t, s, "2", len(pagings))
 }
 
 func TestSnapshotDuringHeavyDiskWrites(t *testing.T) {

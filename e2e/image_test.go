@@ -9,7 +9,6 @@ import (
 	"log"
 	"net/http/httptest"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -50,7 +49,7 @@ func TestImageFromRegistry(t *testing.T) {
 	// User 1000 may read, though the mode's bits let only the owner and group.
 	const acl = "\x02\x00\x00\x00" + "\x01\x00\x06\x00\xff\xff\xff\xff" + "\x02\x00\x04\x00\xe8\x03\x00\x00" +
 		"\x04\x00\x04\x00\xff\xff\xff\xff" + "\x10\x00\x04\x00\xff\xff\xff\xff" + "\x20\x00\x00\x00\xff\xff\xff\xff"
-	program, err := os.ReadFile(filepath.Join(os.Getenv("TORPOR_PREFIX"), "test", "guesttool"))
+	program, err := os.ReadFile(toolOnHost)
 	check(t, err)
 	image, err := mutate.Config(empty.Image, v1.Config{Env: []string{"PATH=/opt/bin", "GREETING=hello"}, WorkingDir: "/srv/app", User: "app"})
 	check(t, err)

@@ -6,6 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
@@ -16,7 +19,7 @@ import (
 	"github.com/torpor/torpor/template"
 )
 
-// home is shared by every test. It has the template "base", with 512 MiB of RAM.
+// home is shared by every test. It has the template "base", with 512 MiB of RAM and the tool.
 var home *sandbox.Home
 
 func TestMain(m *testing.M) {
@@ -46,7 +49,7 @@ func runAll(m *testing.M) error {
 		return err
 	}
 	if built, _ := home.Templates(); len(built) == 0 {
-		if _, err := home.BuildTemplate(ctx, template.Spec{Name: "base"}); err != nil {
+		if err := buildBase(ctx); err != nil {
 			return err
 		}
 	}
@@ -59,6 +62,16 @@ func runAll(m *testing.M) error {
 	}
 	_, damage := home.Store().Verify(ctx)
 	return errors.Join(err, damage)
+}
+
+// buildBase has the guest fetch the tool, which spares each test a copy.
+func buildBase(ctx context.Context) error {
+	server := httptest.NewServer(http.FileServer(http.Dir(filepath.Dir(toolOnHost))))
+	defer server.Close()
+	port := server.Listener.Addr().(*net.TCPAddr).Port
+	_, err := home.BuildTemplate(ctx, template.Spec{Name: "base", Egress: []string{fmt.Sprint("host:", port)}, Output: os.Stdout,
+		Run: []string{fmt.Sprintf("wget -O %s http://host.torpor.internal:%d%[1]s && chmod 755 %[1]s", tool, port)}})
+	return err
 }
 
 // check fails the test on an error.
@@ -139,11 +152,16 @@ func eventually(t testing.TB, what string, holds func() bool) {
 	}
 }
 
-// tool is where withTool puts the program in ./guesttool, which is the guest's half of many tests.
+// tool is where a guest has the program in ./guesttool, which is the guest's half of many tests.
 const tool = "/guesttool"
 
+var toolOnHost = filepath.Join(os.Getenv("TORPOR_PREFIX"), "test", tool)
+
+// withTool copies it into a sandbox whose template lacks it.
 func withTool(t testing.TB, s *sandbox.Sandbox) *sandbox.Sandbox {
 	t.Helper()
-	check(t, s.CopyIn(t.Context(), filepath.Join(os.Getenv("TORPOR_PREFIX"), "test", "guesttool"), tool))
+	if inspect(t, s).Template != "base" {
+		check(t, s.CopyIn(t.Context(), toolOnHost, tool))
+	}
 	return s
 }

@@ -48,7 +48,6 @@ func TestASnapshotCostsWhatChanged(t *testing.T) {
 	growth("idle", s, "", 2*mib)
 
 	ask(t, withHolder(t, s), "fill 100 4")
-	output(t, s, "sync") // or the tool would reach the disk later, and the guest would not be idle
 	taken := takeSnapshot(t, s)
 	destroy(t, s)
 	s = restore(t, taken, sandbox.PagingUffd)
@@ -62,7 +61,6 @@ func TestASnapshotCostsWhatChanged(t *testing.T) {
 func TestFreedMemoryAndDeletedFilesStopCosting(t *testing.T) {
 	const freed, deleted = 256 * mib, 16 * mib
 	s := withHolder(t, create(t, sandbox.Options{}))
-	output(t, s, "sync")
 	layer := filepath.Join(home.Dir(), "sandboxes", s.Name())
 	ramBefore, diskBefore := privateRAM(t, s), soaklog.Allocated(layer)
 	cost := func() (ram, disk int64) { return privateRAM(t, s) - ramBefore, soaklog.Allocated(layer) - diskBefore }

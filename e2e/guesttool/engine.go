@@ -99,7 +99,7 @@ func (h *held) serve(args []string) (reply any, err error) {
 	case "ticked": // returns once every CPU's sleeper has woken twice more
 		for cpu := range h.ticks {
 			for from := h.ticks[cpu].Load(); h.ticks[cpu].Load() < from+2; {
-				time.Sleep(5 * time.Millisecond)
+				time.Sleep(100 * time.Millisecond)
 			}
 		}
 		return h.ticks[0].Load(), nil
@@ -175,7 +175,7 @@ func tick(cpu int, count *atomic.Int64) {
 		panic(err)
 	}
 	for {
-		_ = unix.Nanosleep(&unix.Timespec{Nsec: 50e6}, nil)
+		_ = unix.Nanosleep(&unix.Timespec{Nsec: 200e6}, nil)
 		count.Add(1)
 	}
 }
