@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -107,7 +108,13 @@ func (c Cgroups) Remove(name string) error {
 	if c.Dir == "" {
 		return nil
 	}
-	if err := unix.Rmdir(c.path(name)); err != nil && err != unix.ENOENT {
+	// A process lets go of its files, and so seems to be gone, before it has left its group.
+	err := unix.Rmdir(c.path(name))
+	for pause := time.Millisecond; err == unix.EBUSY && pause < 5*time.Second; pause *= 2 {
+		time.Sleep(pause)
+		err = unix.Rmdir(c.path(name))
+	}
+	if err != nil && err != unix.ENOENT {
 		return &os.PathError{Op: "remove cgroup", Path: c.path(name), Err: err}
 	}
 	return nil
