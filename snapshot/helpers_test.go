@@ -213,7 +213,7 @@ func compareImage(img *Image, m model) error {
 			}
 		}
 		var given atomic.Int64
-		if err := space.Prefetch(pages, func(page uint32, run []byte) error {
+		take := func(page uint32, run []byte) error {
 			for data := range slices.Chunk(run, PageSize) {
 				if err := same(page, data); err != nil {
 					return err
@@ -222,11 +222,16 @@ func compareImage(img *Image, m model) error {
 				given.Add(1)
 			}
 			return nil
-		}); err != nil {
+		}
+		if err := space.Prefetch(pages, take); err != nil {
 			return err
 		}
-		if given.Load() != int64(len(pages)) {
-			return mismatch{fmt.Errorf("Prefetch gave %d pages of %d", given.Load(), len(pages))}
+		slices.Reverse(pages)
+		if err := space.Lead(pages, func(uint32) bool { return true }, take); err != nil {
+			return err
+		}
+		if given.Load() != 2*int64(len(pages)) {
+			return mismatch{fmt.Errorf("Prefetch and Lead together gave %d pages, for %d", given.Load(), len(pages))}
 		}
 	}
 	return nil

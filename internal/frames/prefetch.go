@@ -30,6 +30,37 @@ type want struct {
 // stored, decompresses them in parallel, and hands them to fn in runs, zero
 // pages too. Calls of fn overlap. It must neither change data nor keep it.
 func (s *Space) Prefetch(pages []uint32, fn func(first uint32, data []byte) error) error {
+	runs, err := s.plan(pages, fn)
+	if err != nil {
+		return err
+	}
+	return (&prefetch{space: s, fn: fn, runs: runs, missing: func(uint32) bool { return true }}).run()
+}
+
+// Lead is Prefetch just ahead of a guest that is running, and will need pages in about their order.
+// It skips the pages that are no longer missing when their turn comes.
+func (s *Space) Lead(pages []uint32, missing func(page uint32) bool, fn func(first uint32, data []byte) error) error {
+	runs, err := s.plan(pages, fn)
+	if err != nil {
+		return err
+	}
+	runOf := make(map[uint32]int, len(pages))
+	for i, run := range runs {
+		for _, w := range run {
+			runOf[w.page] = i
+		}
+	}
+	p := &prefetch{space: s, fn: fn, missing: missing}
+	for _, page := range pages {
+		if i, stored := runOf[page]; stored && runs[i] != nil {
+			p.runs, runs[i] = append(p.runs, runs[i]), nil
+		}
+	}
+	return p.run()
+}
+
+// plan hands fn the pages that are zero, and returns the reads that fetch the others.
+func (s *Space) plan(pages []uint32, fn func(first uint32, data []byte) error) ([][]want, error) {
 	pages = slices.Clone(pages)
 	slices.Sort(pages)
 	wants := make([]want, 0, len(pages))
@@ -38,33 +69,27 @@ func (s *Space) Prefetch(pages []uint32, fn func(first uint32, data []byte) erro
 	for _, page := range slices.Compact(pages) {
 		var err error
 		if int64(page) >= Pages(s.m.Size) {
-			return s.wrap(fmt.Errorf("page %d lies outside its %d bytes", page, s.m.Size))
+			return nil, s.wrap(fmt.Errorf("page %d lies outside its %d bytes", page, s.m.Size))
 		}
 		if n := int64(page) / Fanout; n != leafNumber {
 			if leaf, err = s.leaf(int64(page)); err != nil {
-				return s.wrap(err)
+				return nil, s.wrap(err)
 			}
 			leafNumber = n
 		}
 		if ref := leaf[page%Fanout]; !ref.IsZero() {
 			wants = append(wants, want{page: page, ref: ref})
 		} else if err := fn(page, zeroPage[:]); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	slices.SortFunc(wants, func(a, b want) int {
 		return cmp.Or(cmp.Compare(a.ref.Pack, b.ref.Pack), cmp.Compare(a.ref.Frame, b.ref.Frame), cmp.Compare(a.page, b.page))
 	})
 	if err := s.r.locate(wants); err != nil {
-		return s.wrap(err)
+		return nil, s.wrap(err)
 	}
-	p := prefetch{space: s, fn: fn, wants: wants}
-	var wg sync.WaitGroup
-	for range min(maxWorkers, len(wants)) {
-		wg.Go(p.work)
-	}
-	wg.Wait()
-	return p.err
+	return reads(wants), nil
 }
 
 // locate fills in the offsets of sorted wants.
@@ -91,30 +116,44 @@ func (r *Reader) locate(wants []want) error {
 	return nil
 }
 
-type prefetch struct {
-	space *Space
-	fn    func(first uint32, data []byte) error
-
-	mu    sync.Mutex // guards the rest
-	wants []want
-	err   error
+// reads splits located wants into those that one read serves.
+func reads(w []want) (runs [][]want) {
+	for n := 1; len(w) > 0; w, n = w[n:], 1 {
+		for n < len(w) && w[n].ref.Pack == w[0].ref.Pack && w[n].start >= w[n-1].start && w[n].end >= w[n-1].end &&
+			w[n].start-w[n-1].end <= maxGap && w[n].end-w[0].start <= maxRun {
+			n++
+		}
+		runs = append(runs, w[:n])
+	}
+	return runs
 }
 
-// nextRun takes the wants that one read serves.
-func (p *prefetch) nextRun() []want {
+type prefetch struct {
+	space   *Space
+	fn      func(first uint32, data []byte) error
+	missing func(page uint32) bool
+
+	mu   sync.Mutex // guards the rest
+	runs [][]want
+	err  error
+}
+
+func (p *prefetch) run() error {
+	var wg sync.WaitGroup
+	for range min(maxWorkers, len(p.runs)) {
+		wg.Go(p.work)
+	}
+	wg.Wait()
+	return p.err
+}
+
+func (p *prefetch) nextRun() (run []want) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	w := p.wants
-	if p.err != nil || len(w) == 0 {
-		return nil
+	if p.err == nil && len(p.runs) > 0 {
+		run, p.runs = p.runs[0], p.runs[1:]
 	}
-	n := 1
-	for n < len(w) && w[n].ref.Pack == w[0].ref.Pack && w[n].start >= w[n-1].start && w[n].end >= w[n-1].end &&
-		w[n].start-w[n-1].end <= maxGap && w[n].end-w[0].start <= maxRun {
-		n++
-	}
-	p.wants = w[n:]
-	return w[:n]
+	return run
 }
 
 func (p *prefetch) work() {
@@ -136,9 +175,14 @@ func (p *prefetch) load(run []want, stored []byte, decoded *Buffer) error {
 		return err
 	}
 	var pages []byte
+	var frame uint32 // that of pages
 	for i, n := 0, 0; i < len(run); i += n {
 		w := run[i]
-		if i == 0 || w.ref.Frame != run[i-1].ref.Frame {
+		if n = 1; !p.missing(w.page) {
+			continue
+		}
+		if pages == nil || w.ref.Frame != frame {
+			frame = w.ref.Frame
 			f := Frame(stored[w.start-run[0].start : w.end-run[0].start])
 			err := f.Check(pack.ID, w.ref.Frame)
 			if err != nil {

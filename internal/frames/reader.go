@@ -3,6 +3,7 @@ package frames
 import (
 	"fmt"
 	"io"
+	"slices"
 )
 
 // A Reader reads one snapshot. It and its spaces are safe for concurrent use.
@@ -40,6 +41,14 @@ func (r *Reader) Manifest() *Manifest { return r.manifest }
 
 // Packs returns the snapshot's packs, in the manifest's order.
 func (r *Reader) Packs() []*Pack { return r.packs }
+
+// Remote reports whether any pack is read through a pack socket.
+func (r *Reader) Remote() bool {
+	return slices.ContainsFunc(r.packs, func(p *Pack) bool {
+		_, remote := p.src.(packSocket)
+		return remote
+	})
+}
 
 // State returns the snapshot's opaque machine state.
 func (r *Reader) State() []byte { return r.manifest.State }

@@ -47,6 +47,7 @@ type Machine struct {
 	line    *probe.Line // nil for Linux
 	// wakeFaults are the pages that were loaded on demand until the guest answered.
 	wakeFaults []uint32
+	loading    sync.WaitGroup // the prefetch
 
 	// lost ends when a page cannot be loaded, which can happen before there is a VM to stop.
 	lost context.Context
@@ -192,6 +193,7 @@ func (m *Machine) Close() error {
 	if m.ram != nil {
 		errs = append(errs, m.ram.Close())
 	}
+	m.loading.Wait()
 	return errors.Join(errs...)
 }
 

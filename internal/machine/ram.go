@@ -17,7 +17,7 @@ import (
 const maxWorkingSet = 16384
 
 // openRAM lays the snapshot's own pages over its template's, over zeros.
-// It starts the prefetch, and returns a function that waits for it.
+// It starts the prefetch, and returns a function that waits for the part that the guest must not run without.
 func (m *Machine) openRAM(image *frames.Reader, files vmproto.Files) (prefetched func() error, err error) {
 	prefetched = func() error { return nil }
 	if m.ram, err = memmap.New(m.spec.Memory); err != nil || m.config.Boot {
@@ -39,19 +39,37 @@ func (m *Machine) openRAM(image *frames.Reader, files vmproto.Files) (prefetched
 		return nil, err
 	}
 	// Pages outside the extents are the template's, and are mapped already.
-	m.config.Prefetch = m.missing(m.config.Prefetch, m.rehearsed())
-	if len(m.config.Prefetch) > 0 {
-		prefetched = sync.OnceValue(func() error { return source.Prefetch(m.config.Prefetch, m.pager.Prefill) })
-		go prefetched()
+	missing := func(lists ...[]uint32) []uint32 {
+		return slices.DeleteFunc(m.distinct(lists...), func(page uint32) bool { return !m.pager.Missing(page) })
 	}
+	first := missing(m.rehearsed())
+	m.config.Prefetch = missing(first, m.config.Prefetch)
+	// The guest waits for what is to be prefaulted, and for a remote, where each fault is a round trip.
+	// The rest loads while it runs.
+	if image.Remote() {
+		first = m.config.Prefetch
+	}
+	prefetched = sync.OnceValue(func() error { return source.Prefetch(first, m.pager.Prefill) })
+	rest := m.config.Prefetch[len(first):]
+	m.loading.Go(func() {
+		if prefetched() == nil {
+			_ = source.Lead(rest, m.pager.Missing, m.pager.Prefill) // a page that fails is the guest's to find
+		}
+	})
 	return prefetched, nil
 }
 
-// missing returns, once each, the listed pages that have yet to be loaded.
-func (m *Machine) missing(lists ...[]uint32) []uint32 {
-	pages := slices.DeleteFunc(slices.Concat(lists...), func(page uint32) bool { return !m.pager.Missing(page) })
-	slices.Sort(pages)
-	return slices.Compact(pages)
+// distinct returns the listed pages of RAM, each where it first comes.
+func (m *Machine) distinct(lists ...[]uint32) []uint32 {
+	total := m.ram.Size() / pageSize
+	seen := bitmap.New(total)
+	return slices.DeleteFunc(slices.Concat(lists...), func(page uint32) bool {
+		if int64(page) >= total || seen.Has(int64(page)) {
+			return true
+		}
+		seen.Add(int64(page), 1)
+		return false
+	})
 }
 
 // rehearsed returns the template's working set, unless it is too large to be worth it at every wake.
@@ -109,7 +127,7 @@ func (m *Machine) Faulted() []uint32 {
 // workingSet guesses that the next wake will touch what this one did. A prefetched page never
 // faults, so nothing tells whether it is still used: when the set grows too large it starts afresh.
 func (m *Machine) workingSet() []uint32 {
-	if pages := slices.Concat(m.config.Prefetch, m.wakeFaults); len(pages) <= maxWorkingSet {
+	if pages := m.distinct(m.config.Prefetch, m.wakeFaults); len(pages) <= maxWorkingSet {
 		return pages
 	}
 	return nil

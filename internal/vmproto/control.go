@@ -63,7 +63,7 @@ type Saved struct {
 	// MMIOExits is that of Stats, at the same time.
 	MMIOExits uint64 `json:"mmio_exits,omitempty"`
 	// WorkingSet is a guess at the pages that a wake from it will touch.
-	WorkingSet []uint32 `json:"working_set,omitempty"`
+	WorkingSet PageList `json:"working_set,omitempty"`
 }
 
 // Stats describes a running machine. Counts are since its process began.

@@ -45,7 +45,7 @@ type Config struct {
 	Own  bool `json:"own,omitempty"`
 	// Around is how many pages one fault loads, and Prefetch which to load before any fault.
 	Around   int64    `json:"around,omitempty"`
-	Prefetch []uint32 `json:"prefetch,omitempty"`
+	Prefetch PageList `json:"prefetch,omitempty"`
 	// Rehearsed is the template's encoded working set: what a wake and a first command are likely to touch.
 	Rehearsed []byte `json:"rehearsed,omitempty"`
 	Packs     int    `json:"packs"`
@@ -107,7 +107,7 @@ type Ready struct {
 	// Phases are the steps from the start of the process's main function, in order.
 	Phases []Phase `json:"phases,omitempty"`
 	// Faulted are the pages that the wake had to load on demand.
-	Faulted []uint32 `json:"faulted,omitempty"`
+	Faulted PageList `json:"faulted,omitempty"`
 }
 
 // Phase is a timed step.

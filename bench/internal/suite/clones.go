@@ -43,7 +43,8 @@ func manyClones(r *run) {
 }
 
 func linuxDensity(r *run) {
-	const settle, watched = 5 * time.Second, 10 * time.Second
+	// A guest writes back what its wake changed up to 35 s later, and is idle only after that.
+	const settle, writeback, watched = 5 * time.Second, 40 * time.Second, 10 * time.Second
 	few, many := sized(r, 10, 1), sized(r, 50, 2)
 	id := r.snapshotAfter(r.linuxTemplate(), "true")
 	var clones []*sandbox.Sandbox
@@ -59,6 +60,7 @@ func linuxDensity(r *run) {
 	r.add(side{name: "fall in MemAvailable, per clone", unit: "MiB"}, report.Sample{Value: each})
 	r.atMost(fmt.Sprintf("fall in MemAvailable from %d to %d clones, each", few, many), each, 16, "MiB")
 
+	time.Sleep(writeback)
 	var private, guest, host []report.Sample
 	before := make([]wakeUps, len(clones))
 	for i, clone := range clones {
