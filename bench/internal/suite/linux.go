@@ -79,7 +79,7 @@ func linuxAgainstPeers(r *run) {
 	id := r.snapshotAfter(r.linuxTemplate(), "true")
 	cli := ours("vmmctl restore, vmmctl exec", func() report.Sample {
 		w := startWatch()
-		name := r.restoreWithCLI(w, id, sandbox.PagingAuto)
+		name := r.restoreWithCLI(w, id, sandbox.PagingMmap)
 		r.vmmctl("exec", name, "--", "true")
 		w.phase("exec")
 		r.remove(name)
@@ -87,7 +87,7 @@ func linuxAgainstPeers(r *run) {
 	})
 	library := ours("Torpor's library: Restore, Exec", func() report.Sample {
 		w := startWatch()
-		s := r.restoreWithLibrary(w, id, sandbox.PagingAuto)
+		s := r.restoreWithLibrary(w, id, sandbox.PagingMmap)
 		r.tell(s, "true")
 		w.phase("exec")
 		r.remove(s.Name())
@@ -119,6 +119,13 @@ func linuxAgainstPeers(r *run) {
 	}
 	r.interleave(r.linuxRounds(2), cold...)
 	r.race(r.linuxRounds(5), bare...)
+
+	// A home's first sandbox also starts the keeper, which has no CPU to itself on a host with one.
+	r.restoreWithLibrary(startWatch(), id, sandbox.PagingMmap)
+	for i := range warm {
+		warm[i].name += ", beside a running sandbox"
+	}
+	r.race(r.linuxRounds(7), warm...)
 }
 
 // linuxRounds takes ten times as many rounds on hardware as the rig has time for.
