@@ -133,6 +133,7 @@ func (a *app) remoteListCommand() *cobra.Command {
 			if all.Files, err = r.Files(ctx); err != nil {
 				return err
 			}
+			all.Snapshots, all.Sandboxes, all.Files = list(all.Snapshots), list(all.Sandboxes), list(all.Files)
 			t := table{{"KIND", "NAME", "FROM", "NOTE"}}
 			for _, s := range all.Snapshots {
 				t.add("snapshot", shortID(s.ID), s.Sandbox, strings.Join(append(s.Tags, ago(s.Created)), ", "))

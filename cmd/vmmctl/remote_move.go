@@ -29,7 +29,7 @@ func (a *app) addRestoreFrom(cmd *cobra.Command, opts *sandbox.Options) {
 			done := busy("restoring")
 			s, err := h.RestoreFrom(ctx, url, args[0], *opts)
 			if done(); err != nil {
-				return offerReboot(err)
+				return err
 			}
 			return a.reportWake(s.Name(), s.Woke(), s.Name())
 		}))
@@ -60,7 +60,7 @@ func (a *app) addResumeFrom(cmd *cobra.Command, wake *sandbox.WakeOptions) {
 			if done(); errors.Is(err, remote.ErrHeld) && !opts.Force {
 				return errors.Join(err, errors.New("if that host is gone, --force takes the sandbox as it was last suspended to the remote"))
 			} else if err != nil {
-				return offerReboot(err)
+				return err
 			}
 			return a.reportWake(s.Name(), s.Woke(), "")
 		}))

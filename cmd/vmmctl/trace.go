@@ -16,6 +16,7 @@ import (
 
 	"github.com/torpor/torpor/internal/prefix"
 	"github.com/torpor/torpor/internal/trace"
+	"github.com/torpor/torpor/internal/units"
 	"github.com/torpor/torpor/sandbox"
 )
 
@@ -36,7 +37,8 @@ type traceSample struct {
 }
 
 func (a *app) traceCommand() *cobra.Command {
-	var duration, interval time.Duration
+	var duration time.Duration
+	interval := time.Second
 	cmd := a.command(&cobra.Command{
 		Use:   "trace NAME",
 		Short: "Show a running sandbox's exits and page faults",
@@ -46,8 +48,8 @@ or when the sandbox stops. It uses eBPF; without the privilege for that it shows
 what the VM's process counts itself. With --json each line is an object.`,
 		Example: "  vmmctl trace box --duration 10s",
 		PreRunE: func(*cobra.Command, []string) error {
-			if duration < 0 || interval < minTraceInterval {
-				return usagef("--duration must not be negative, and --interval must be at least %v", minTraceInterval)
+			if interval < minTraceInterval {
+				return usagef("--interval must be at least %v", minTraceInterval)
 			}
 			return nil
 		},
@@ -60,8 +62,8 @@ what the VM's process counts itself. With --json each line is an object.`,
 			return a.trace(ctx, w, duration, interval)
 		}),
 	})
-	cmd.Flags().DurationVar(&duration, "duration", 0, "end after `D`, such as 10s")
-	cmd.Flags().DurationVar(&interval, "interval", time.Second, "print a line every `D`")
+	cmd.Flags().Var((*units.Duration)(&duration), "duration", "end after `D`, such as 10s")
+	cmd.Flags().Var((*units.Duration)(&interval), "interval", "print a line every `D`")
 	return cmd
 }
 

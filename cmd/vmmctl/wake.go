@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -32,14 +31,6 @@ func (a *app) reportWake(name string, w sandbox.Wake, text string) error {
 	return a.report(wakeResultOf(name, w), text)
 }
 
-// offerReboot adds the way out to an error that has one.
-func offerReboot(err error) error {
-	if errors.Is(err, sandbox.ErrIncompatibleCPU) && !strings.Contains(err.Error(), "--reboot") {
-		return errors.Join(err, errors.New("--reboot keeps the files that it had synced, and gives up its processes"))
-	}
-	return err
-}
-
 func (a *app) restoreCommand() *cobra.Command {
 	var opts sandbox.Options
 	cmd := a.command(&cobra.Command{
@@ -55,7 +46,7 @@ given, and none of its published ports.`,
 			done := busy("restoring")
 			s, err := h.Restore(ctx, args[0], opts)
 			if done(); err != nil {
-				return offerReboot(err)
+				return err
 			}
 			return a.reportWake(s.Name(), s.Woke(), s.Name())
 		}),
@@ -78,7 +69,7 @@ is booted from its disk, with what it had synced but without its processes.`,
 			done := busy("waking " + s.Name())
 			woke, err := s.Resume(ctx, opts)
 			if done(); err != nil {
-				return offerReboot(err)
+				return err
 			}
 			return a.reportWake(s.Name(), woke, "")
 		}),
@@ -100,7 +91,7 @@ volumes. It keeps its name, volumes, egress and ports.`,
 			done := busy("rolling back " + s.Name())
 			woke, err := s.Rollback(ctx, args[0], opts)
 			if done(); err != nil {
-				return offerReboot(err)
+				return err
 			}
 			return a.reportWake(s.Name(), woke, "")
 		}),
