@@ -76,16 +76,11 @@ func (h *Home) Create(ctx context.Context, opts Options) (*Sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	name := cmp.Or(opts.Template, baseTemplate)
-	if name == baseTemplate {
-		if err := h.ensureBase(ctx); err != nil {
-			return nil, err
-		}
+	find, err := h.templateFinder(ctx, opts.Template)
+	if err != nil {
+		return nil, err
 	}
-	return h.clone(ctx, opts, func() (snapshot.ID, error) {
-		info, err := h.templates.Get(name)
-		return info.Snapshot, err
-	})
+	return h.clone(ctx, opts, find)
 }
 
 // Restore starts a new sandbox from a snapshot, and returns once its guest has answered. It has the

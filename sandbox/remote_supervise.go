@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -100,14 +99,9 @@ func (h *Home) createLeased(ctx context.Context, url string, opts Options) (*San
 		return nil, err
 	}
 	defer to.Close()
-	name := cmp.Or(opts.Template, baseTemplate)
-	if name == baseTemplate {
-		if err := h.ensureBase(ctx); err != nil {
-			return nil, err
-		}
+	find, err := h.templateFinder(ctx, opts.Template)
+	if err != nil {
+		return nil, err
 	}
-	return h.arrive(ctx, to, opts, remote.Claim{New: true}, func(*remote.Lease) (snapshot.ID, error) {
-		info, err := h.templates.Get(name)
-		return info.Snapshot, err
-	})
+	return h.arrive(ctx, to, opts, remote.Claim{New: true}, func(*remote.Lease) (snapshot.ID, error) { return find() })
 }

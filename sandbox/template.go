@@ -32,12 +32,19 @@ func (h *Home) BuildTemplate(ctx context.Context, spec template.Spec) (template.
 	return h.build(ctx, spec, true)
 }
 
-func (h *Home) ensureBase(ctx context.Context) error {
-	_, err := h.templates.Get(baseTemplate)
-	if errors.Is(err, template.ErrNotFound) {
-		_, err = h.build(ctx, template.Spec{Name: baseTemplate}, false)
+// templateFinder returns how clone is to find a template's snapshot. It builds the base template at its first use.
+func (h *Home) templateFinder(ctx context.Context, name string) (find func() (snapshot.ID, error), err error) {
+	name = cmp.Or(name, baseTemplate)
+	find = func() (snapshot.ID, error) {
+		info, err := h.templates.Get(name)
+		return info.Snapshot, err
 	}
-	return err
+	if name == baseTemplate {
+		if _, err = find(); errors.Is(err, template.ErrNotFound) {
+			_, err = h.build(ctx, template.Spec{Name: name}, false)
+		}
+	}
+	return find, err
 }
 
 func (h *Home) build(ctx context.Context, spec template.Spec, replace bool) (info template.Info, err error) {
