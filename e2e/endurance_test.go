@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -51,13 +52,31 @@ func (l *life) rollback() {
 	l.step = to.step
 }
 
-// interrupt kills vmmctl at a random moment within the given time.
-func (l *life) interrupt(within time.Duration, args ...string) {
+// interrupt kills vmmctl at a random moment within the given time, and reports whether it was still at work.
+func (l *life) interrupt(within time.Duration, args ...string) bool {
 	cmd := exec.Command(filepath.Join(os.Getenv("TORPOR_PREFIX"), "bin", "vmmctl"), append([]string{"--home", home.Dir()}, args...)...)
+	var complaint strings.Builder
+	cmd.Stderr = &complaint
 	check(l.t, cmd.Start())
 	time.Sleep(time.Duration(l.random.Int64N(int64(within))))
 	_ = cmd.Process.Kill() // it may have finished
-	_ = cmd.Wait()
+	if _ = cmd.Wait(); cmd.ProcessState.ExitCode() > 0 {
+		l.t.Fatalf("vmmctl %s: %v: %s", args[0], cmd.ProcessState, &complaint)
+	}
+	return !cmd.ProcessState.Exited()
+}
+
+// reboot checks that the disk of a killed sandbox holds what it had synced. That loses the holder, which a rollback brings back.
+func (l *life) reboot() {
+	synced := sh(l.t, l.s, "sync; md5sum /ledger")
+	check(l.t, syscall.Kill(inspect(l.t, l.s).PID, syscall.SIGKILL))
+	eventually(l.t, "the sandbox has crashed", func() bool { return inspect(l.t, l.s).State == sandbox.Crashed })
+	_, err := l.s.Resume(l.t.Context(), sandbox.WakeOptions{})
+	check(l.t, err)
+	if found := output(l.t, l.s, "md5sum", "/ledger"); found != synced {
+		l.t.Fatalf("after a reboot the ledger's sum is %s, and was %s", found, synced)
+	}
+	l.rollback()
 }
 
 // gc also removes the snapshots that a killed program left, which nothing here names.
@@ -88,6 +107,10 @@ func (l *life) act() string {
 		destroy(t, l.s)
 		l.s = adopt(t, forks[0])
 	case "kill-vm":
+		if l.random.IntN(5) == 0 { // a boot takes as long as ten other steps
+			l.reboot()
+			return "kill-vm and boot"
+		}
 		check(t, syscall.Kill(inspect(t, l.s).PID, syscall.SIGKILL))
 		l.rollback()
 	case "rollback":
@@ -99,9 +122,11 @@ func (l *life) act() string {
 		if command == "resume" {
 			suspend(t, l.s)
 		}
-		l.interrupt(1200*time.Millisecond, command, l.s.Name())
+		if !l.interrupt(600*time.Millisecond, command, l.s.Name()) {
+			return "kill-cli, too late"
+		}
 	case "kill-server": // as it suspends the sandbox for being idle
-		l.interrupt(2500*time.Millisecond, "serve", "--idle", "100ms")
+		l.interrupt(1500*time.Millisecond, "serve", "--idle", "100ms")
 	case "kill-keeper":
 		if pid, err := keeperctl.PID(ctx, home.Dir()); err == nil && pid != 0 {
 			check(t, syscall.Kill(pid, syscall.SIGKILL))
@@ -128,5 +153,5 @@ func TestSoakLinux(t *testing.T) {
 			log.Report(cycle)
 		}
 	}
-	log.CheckForLeaks()
+	log.Finish()
 }

@@ -24,5 +24,5 @@ func TestSoakProbe(t *testing.T) {
 		}
 	}
 	w.verify()
-	log.CheckForLeaks()
+	log.Finish()
 }
