@@ -42,6 +42,7 @@ const (
 type Machine struct {
 	reaper   *child.Reaper
 	listener *os.File
+	woken    chan struct{} // tells of a wake, if anyone is waiting for one
 
 	mu       sync.Mutex // held through a Wake or Settle; guards what follows
 	random   int        // /dev/urandom
@@ -57,7 +58,7 @@ func Boot(reaper *child.Reaper) (*Machine, error) {
 		syscall.SIGABRT, syscall.SIGPIPE, syscall.SIGILL, syscall.SIGTRAP, syscall.SIGSTKFLT, syscall.SIGSYS,
 		syscall.SIGSEGV, syscall.SIGBUS, syscall.SIGFPE)
 
-	m := &Machine{reaper: reaper}
+	m := &Machine{reaper: reaper, woken: make(chan struct{})}
 	for _, step := range []struct {
 		name string
 		run  func() error
@@ -73,12 +74,12 @@ func Boot(reaper *child.Reaper) (*Machine, error) {
 		{"open /dev/urandom", m.openRandom},
 		{"set up the network", configureNetwork},
 		{"listen on " + hostSocket, startHostProxy},
-		{"start agentmem", func() error { return startSidecar(reaper) }},
 	} {
 		if err := step.run(); err != nil {
 			return nil, fmt.Errorf("%s: %w", step.name, err)
 		}
 	}
+	m.startSidecar()
 	reserveThreads(spareThreads)
 	quiet.Runtime(1)
 	return m, nil

@@ -43,7 +43,8 @@ func mountKernelFilesystems() error {
 		{"devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=755"},
 		{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
 		{"shm", "/dev/shm", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
-		{"run", "/run", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=755"},
+		// By default each may take half of RAM. Killing a process frees none of it, so with both full the kernel would panic.
+		{"run", "/run", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=755,size=20%"},
 	} {
 		if err := m.apply(); err != nil {
 			return err
@@ -112,7 +113,9 @@ func switchRoot() error {
 		return err
 	}
 	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,redirect_dir=on,index=%s", lower, upper, work, index)
-	if err := (mount{"overlay", newRoot, "overlay", unix.MS_NOATIME, options}).apply(); err != nil {
+	overlay := mount{"overlay", newRoot, "overlay", unix.MS_NOATIME, options}
+	reserveKnob := "/sys/fs/ext4/" + filepath.Base(disks["disk"]) + "/reserved_clusters"
+	if err := withRoom(reserveKnob, diskDir+"/spare", overlay.apply); err != nil {
 		return err
 	}
 

@@ -18,7 +18,7 @@ const (
 	sidecarSocket  = "/run/agentmem.sock"
 	// sidecarPatience bounds the wait for the sidecar at boot.
 	sidecarPatience = time.Minute
-	// maxRestarts is how many quick deaths in a row end the restarts, so that a
+	// maxRestarts is how many quick deaths in a row pause the restarts, so that a
 	// broken store does not keep an idle guest awake.
 	maxRestarts = 8
 )
@@ -30,23 +30,31 @@ var sidecarEnv = []string{
 
 // startSidecar starts agentmem if the initramfs has it, and returns once that
 // listens or has failed. A guest is of use without it.
-func startSidecar(reaper *child.Reaper) error {
+func (m *Machine) startSidecar() {
 	if _, err := os.Stat(sidecarProgram); err != nil {
-		return nil
+		return
 	}
 	if _, err := os.Lstat(sidecarLink); err != nil {
 		tolerate(cmp.Or(os.MkdirAll("/usr/bin", 0o755), os.Symlink(sidecarProgram, sidecarLink)))
 	}
 	start := func() (*child.Process, error) {
-		return startOnConsole(reaper, []string{sidecarProgram, "serve"}, sidecarEnv)
+		return startOnConsole(m.reaper, []string{sidecarProgram, "serve"}, sidecarEnv)
 	}
-	first, err := start()
-	if err != nil {
-		return err
+	sidecar, err := start()
+	if err == nil {
+		err = awaitSidecar(sidecar)
 	}
-	tolerate(awaitSidecar(first))
-	go superviseSidecar(first, start)
-	return nil
+	tolerate(err)
+	go supervise(func() (err error) {
+		if sidecar == nil {
+			if sidecar, err = start(); err != nil {
+				return err
+			}
+		}
+		status := sidecar.Wait()
+		sidecar = nil
+		return failureOf(status)
+	}, m.woken)
 }
 
 func awaitSidecar(sidecar *child.Process) error {
@@ -63,19 +71,24 @@ func awaitSidecar(sidecar *child.Process) error {
 	return errors.New("agentmem is not listening yet")
 }
 
-func superviseSidecar(sidecar *child.Process, start func() (*child.Process, error)) {
-	for deaths := 0; deaths < maxRestarts; deaths++ {
+// supervise calls run, which lasts as long as the sidecar does, until woken is closed. After
+// maxRestarts quick failures in a row it tries once for each wake: a full disk or process table may
+// have been cleared by then.
+func supervise(run func() error, woken <-chan struct{}) {
+	for deaths := 0; ; {
 		started := time.Now()
-		log.Printf("agentmem ended: %v", cmp.Or(failureOf(sidecar.Wait()), errors.New("exit status 0")))
+		log.Printf("agentmem ended: %v", cmp.Or(run(), errors.New("exit status 0")))
 		if time.Since(started) > time.Minute {
 			deaths = 0
 		}
-		time.Sleep(50 * time.Millisecond << deaths)
-		var err error
-		if sidecar, err = start(); err != nil {
-			log.Printf("restart agentmem: %v", err)
+		if deaths < maxRestarts {
+			time.Sleep(50 * time.Millisecond << deaths)
+			deaths++
+			continue
+		}
+		log.Print("agentmem keeps failing, and will be tried again at the next wake")
+		if _, open := <-woken; !open {
 			return
 		}
 	}
-	log.Printf("agentmem was restarted %d times in a row; this start is its last", maxRestarts)
 }

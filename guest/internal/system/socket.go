@@ -104,9 +104,14 @@ func closeWrite(conn *os.File) error {
 	return cmp.Or(raw.Control(func(fd uintptr) { err = unix.Shutdown(int(fd), unix.SHUT_WR) }), err)
 }
 
+// dialSlots keeps callers from using up init's spare threads: a connect blocks one.
+var dialSlots = make(chan struct{}, spareThreads/4)
+
 // dialHost connects from a privileged port, which tells the host that root
 // called: any user of the guest may open a vsock socket.
 func dialHost() (*os.File, error) {
+	dialSlots <- struct{}{}
+	defer func() { <-dialSlots }()
 	fd, err := unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, err

@@ -26,28 +26,40 @@ type volumes struct {
 
 // set makes the mounted volumes the wanted ones.
 func (v *volumes) set(wanted []wire.Mount) error {
-	// Outer folders first, so that no volume hides another.
-	wanted = slices.Clone(wanted)
-	slices.SortStableFunc(wanted, func(a, b wire.Mount) int { return strings.Compare(path.Clean(a.Path), path.Clean(b.Path)) })
-	for i := len(v.mounted) - 1; i >= 0; i-- {
-		if volume := v.mounted[i]; !slices.Contains(wanted, volume) {
-			// It fails if the guest has unmounted or moved the volume itself.
-			_ = unix.Unmount(volume.Path, unix.MNT_DETACH)
-			v.mounted = slices.DeleteFunc(v.mounted, func(m wire.Mount) bool {
-				return m == volume || strings.HasPrefix(path.Clean(m.Path), path.Clean(volume.Path)+"/")
-			})
-		}
+	if slices.Equal(v.mounted, wanted) {
+		return nil
 	}
-	for _, volume := range wanted {
-		if slices.Contains(v.mounted, volume) {
-			continue
-		}
+	stale, fresh := planMounts(v.mounted, wanted)
+	for _, volume := range stale {
+		// It fails if the guest has unmounted or moved the volume itself.
+		_ = unix.Unmount(volume.Path, unix.MNT_DETACH)
+		v.mounted = slices.DeleteFunc(v.mounted, func(m wire.Mount) bool { return m == volume })
+	}
+	for _, volume := range fresh {
 		if err := v.mount(volume); err != nil {
 			return fmt.Errorf("volume %s: %w", volume.Path, err)
 		}
 		v.mounted = append(v.mounted, volume)
 	}
 	return nil
+}
+
+// planMounts returns what to unmount, inner folders first, and then what to mount, outer folders
+// first. A volume inside one that comes or goes is mounted anew, or it would be hidden or lost.
+func planMounts(mounted, wanted []wire.Mount) (stale, fresh []wire.Mount) {
+	changes := func(m wire.Mount) bool { return slices.Contains(mounted, m) != slices.Contains(wanted, m) }
+	all := slices.Concat(mounted, wanted)
+	stays := func(m wire.Mount) bool {
+		return !slices.ContainsFunc(all, func(outer wire.Mount) bool {
+			return strings.HasPrefix(path.Clean(m.Path)+"/", path.Clean(outer.Path)+"/") && changes(outer)
+		})
+	}
+	outerFirst := func(a, b wire.Mount) int { return strings.Compare(path.Clean(a.Path), path.Clean(b.Path)) }
+	stale, fresh = slices.DeleteFunc(slices.Clone(mounted), stays), slices.DeleteFunc(slices.Clone(wanted), stays)
+	slices.SortStableFunc(stale, outerFirst)
+	slices.Reverse(stale)
+	slices.SortStableFunc(fresh, outerFirst)
+	return stale, fresh
 }
 
 func (v *volumes) mount(volume wire.Mount) error {

@@ -44,6 +44,10 @@ func (m *Machine) Wake(wake *wire.Wake, env []string) ([]string, error) {
 	if err := m.volumes.set(wake.Volumes); err != nil {
 		return nil, err
 	}
+	select {
+	case m.woken <- struct{}{}:
+	default:
+	}
 	if !wake.NewIdentity {
 		return nil, nil
 	}
