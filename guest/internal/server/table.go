@@ -61,6 +61,10 @@ func (s *Server) register(request *wire.Start) (p *process, fresh bool, err erro
 		return p, false, nil
 	}
 	if len(s.processes) >= maxProcesses {
+		// Those that were held when they finished are otherwise dropped only when another one finishes.
+		s.dropFinished(maxFinished, retainFinished)
+	}
+	if len(s.processes) >= maxProcesses {
 		return nil, false, wire.Errorf(wire.ErrLimit, "the guest already has %d commands", maxProcesses)
 	}
 	p = &process{id: request.ID, detached: request.Spec.Detached, launched: make(chan struct{})}
