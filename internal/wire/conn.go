@@ -52,13 +52,15 @@ func (c *Conn) Receive() (Message, error) {
 	if size > MaxFrame {
 		return nil, Errorf(ErrProtocol, "a frame of %d bytes is over the limit of %d", size, MaxFrame)
 	}
-	m := k.message()
-	if m == nil {
-		return nil, Errorf(ErrProtocol, "unknown kind of message %d", k)
-	}
+	// Even a message of unknown kind is read whole. Its sender listens only once it has sent all of
+	// it, and would take an earlier refusal for a broken connection.
 	dec := codec{decoding: true}
 	if dec.buf, err = c.take(int(size)); err != nil {
 		return nil, err
+	}
+	m := k.message()
+	if m == nil {
+		return nil, Errorf(ErrProtocol, "unknown kind of message %d: it may be from a later release", k)
 	}
 	if m.fields(&dec); dec.bad {
 		return nil, Errorf(ErrProtocol, "malformed %T", m)

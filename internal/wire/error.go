@@ -47,15 +47,21 @@ func Errorf(cause Cause, format string, args ...any) *Error {
 	return &Error{cause, fmt.Sprintf(format, args...)}
 }
 
-// AsError returns err in the form that crosses the wire.
+// AsError returns err in the form that crosses the wire: one line, short enough for a frame.
 func AsError(err error) *Error {
+	cause := ErrFailed
 	if e, ok := errors.AsType[*Error](err); ok {
-		return &Error{e.Cause, err.Error()}
+		cause = e.Cause
+	} else if errors.Is(err, fs.ErrNotExist) {
+		cause = ErrNoFile
 	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return &Error{ErrNoFile, err.Error()}
+	message := strings.ReplaceAll(err.Error(), "\n", "; ")
+	if len(message) > maxProse {
+		// It quotes a long name, and the reason comes after that.
+		const kept = maxProse / 4
+		message = message[:kept] + "..." + message[len(message)-kept:]
 	}
-	return &Error{ErrFailed, err.Error()}
+	return &Error{cause, message}
 }
 
 func (e *Error) Error() string {
@@ -84,10 +90,9 @@ func (c *codec) prose(v *string) {
 
 // Printable shortens text from a guest, and replaces what could steer a terminal.
 func Printable(text string) string {
-	const limit = 2048
 	var clean strings.Builder
 	for _, r := range text {
-		if clean.Len() >= limit {
+		if clean.Len() >= maxProse {
 			break
 		}
 		if !unicode.IsPrint(r) {

@@ -23,7 +23,9 @@
 // number is a uvarint, a string or nested message is a uvarint length and its
 // bytes, and a list is a uvarint count and its items. A release may append
 // fields without changing the version: a reader ignores fields that it does not
-// know, and takes those that are missing as zero.
+// know, and takes those that are missing as zero. It may add requests too, which
+// an older agent refuses with ErrProtocol. A host that must know whether a new
+// field will be heeded asks for a field that is appended to Hello or the reply.
 //
 // A connection can break at any byte, since no connection survives a restore.
 // So every request is safe to repeat, and streams are addressed by offset.
@@ -58,4 +60,6 @@ const (
 	AckFrames = 256
 	// maxItems bounds a list, whose items take more room decoded than encoded.
 	maxItems = 1 << 16
+	// maxProse is about the most that is kept of text for a person.
+	maxProse = 2048
 )

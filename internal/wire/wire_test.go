@@ -79,6 +79,24 @@ func TestAddedAndMissingFields(t *testing.T) {
 	}
 }
 
+func TestAnUnknownMessageIsReadWhole(t *testing.T) {
+	conn := NewConn(bytes.NewBuffer(append(frame(200, 1, 2, 3), frame(kindOK)...)))
+	if _, err := conn.Receive(); !errors.Is(err, ErrProtocol) {
+		t.Errorf("got %v", err)
+	}
+	if _, err := Expect[*OK](conn); err != nil {
+		t.Errorf("the message after it: %v", err)
+	}
+}
+
+func TestALongErrorCrossesWithItsReason(t *testing.T) {
+	long := errors.Join(errors.New("open "+strings.Repeat("x", MaxFrame)), io.ErrShortWrite)
+	_, err := decode(encode(t, AsError(long)))
+	if text := err.Error(); !strings.HasPrefix(text, "open x") || !strings.HasSuffix(text, "x; short write") {
+		t.Errorf("got %q", text)
+	}
+}
+
 func TestMalformedFrames(t *testing.T) {
 	for name, bad := range map[string][]byte{
 		"newer version": {Version + 1, byte(kindOK), 0, 0, 0, 0},

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -14,6 +15,9 @@ import (
 // WriteFile writes r to the file at name, following links and making missing
 // folders. An existing file is replaced once the new one is whole.
 func WriteFile(name string, r io.Reader, mode fs.FileMode, owner *Owner) error {
+	if Name(name) == "" || strings.HasSuffix(name, "/") {
+		return errors.New("the path names a folder")
+	}
 	if target, err := filepath.EvalSymlinks(name); err == nil {
 		name = target
 	}

@@ -110,6 +110,16 @@ func TestALinkFromOneCopyDoesNotSteerTheNext(t *testing.T) {
 	}
 }
 
+func TestWriteFileRefusesAFoldersName(t *testing.T) {
+	dir := t.TempDir()
+	for _, name := range []string{"/new/", "/new/.", "/new/sub/.."} {
+		err := WriteFile(dir+name, strings.NewReader("x"), 0o600, nil)
+		if made, _ := os.ReadDir(dir); err == nil || len(made) > 0 {
+			t.Errorf("%s: made %v; %v", name, made, err)
+		}
+	}
+}
+
 func FuzzUnpack(f *testing.F) {
 	for name, headers := range refused {
 		if name != "too deep" {
