@@ -18,6 +18,7 @@ func TestAllows(t *testing.T) {
 		{rules: "192.0.2.1", addr: "192.0.2.1:80", own: true, want: true},
 		{rules: "public", addr: "[::ffff:127.0.0.1]:80"},
 		{rules: "public", addr: "[::1]:80"},
+		{rules: "public", addr: "168.63.129.16:80"},
 		{rules: "public:443", addr: "192.0.2.1:80"},
 		{rules: "*:80-90", addr: "192.0.2.1:90", want: true},
 		{rules: "host:8080", addr: "127.0.0.1:8080", want: true},
@@ -46,7 +47,7 @@ func TestAllows(t *testing.T) {
 func TestClosedRangesNeedTheirOwnRule(t *testing.T) {
 	wide, _ := Parse([]string{"public", "0.0.0.0/0", "a.test"})
 	for _, r := range closedRanges {
-		target := Target{Addr: netip.AddrPortFrom(r.Addr().Next(), 80), Names: []string{"a.test"}}
+		target := Target{Addr: netip.AddrPortFrom(r.Addr(), 80), Names: []string{"a.test"}}
 		own, _ := Parse([]string{r.String()})
 		if wide.Allows(target) || !own.Allows(target) {
 			t.Errorf("%v: wide rules allow it: %v; its own rule allows it: %v", r, wide.Allows(target), own.Allows(target))
@@ -66,7 +67,7 @@ func TestParseNamesTheCause(t *testing.T) {
 		"10.0.0.0/33":                    "not an IPv4 address",
 		"a.*.test":                       "not a host name",
 		"a..test":                        "not a host name",
-		strings.Repeat("a,", MaxRules+1): "limit",
+		strings.Repeat("a,", maxRules+1): "limit",
 	} {
 		if _, err := Parse([]string{rules}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Parse(%.20q) = %v, want %q", rules, err, want)

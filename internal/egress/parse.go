@@ -11,8 +11,8 @@ import (
 	"unicode"
 )
 
-// MaxRules is the most rules that a policy may have.
-const MaxRules = 1024
+// maxRules is the most rules that a policy may have.
+const maxRules = 1024
 
 const maxNameLen = 253
 
@@ -43,8 +43,8 @@ func Parse(entries []string) (Policy, error) {
 	case len(words) == 0:
 		// Most likely an unset shell variable, which must not open the network.
 		return Policy{}, errors.New(`egress: the list is blank; write "none" or "public"`)
-	case len(words) > MaxRules:
-		return Policy{}, fmt.Errorf("egress: %d rules, and the limit is %d", len(words), MaxRules)
+	case len(words) > maxRules:
+		return Policy{}, fmt.Errorf("egress: %d rules, and the limit is %d", len(words), maxRules)
 	case slices.Contains(words, "none"):
 		if len(slices.Compact(words)) > 1 {
 			return Policy{}, errors.New(`egress: "none" cannot be combined with other rules`)
