@@ -56,7 +56,7 @@ func Restore(state State, roots []Root) (*Server, error) {
 }
 
 func (state State) validate() error {
-	const lastRootID = firstVolumeID + MaxVolumes - 1
+	const lastRootID = firstVolumeID + maxVolumes - 1
 	ids := map[uint64]bool{}
 	fresh := func(id uint64) bool {
 		defer func() { ids[id] = true }()

@@ -19,8 +19,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// MaxVolumes is the most folders that one server takes.
-const MaxVolumes = 64
+// maxVolumes is the most folders that one server takes.
+const maxVolumes = 64
 
 // What one guest may hold. Past these a request fails with ENFILE or ENOLCK.
 const (
@@ -66,15 +66,15 @@ type volume struct {
 
 // New returns a server for a guest that has not mounted it yet.
 func New(roots []Root) (*Server, error) {
-	if len(roots) > MaxVolumes {
-		return nil, fmt.Errorf("%d volumes, and the limit is %d", len(roots), MaxVolumes)
+	if len(roots) > maxVolumes {
+		return nil, fmt.Errorf("%d volumes, and the limit is %d", len(roots), maxVolumes)
 	}
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
 		return nil, fmt.Errorf("read the descriptor limit: %w", err)
 	}
 	s := &Server{
-		lastID:  firstVolumeID + MaxVolumes,
+		lastID:  firstVolumeID + maxVolumes,
 		nodes:   map[uint64]*node{},
 		byFile:  map[fileKey]*node{},
 		handles: map[uint64]*handle{},

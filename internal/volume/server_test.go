@@ -229,7 +229,7 @@ func TestDescriptorsAreBoundedAndGivenBack(t *testing.T) {
 
 // FuzzServe sends a run of requests, each an opcode, a node, a length and that many bytes.
 func FuzzServe(f *testing.F) {
-	const rw, ro, known = firstVolumeID, firstVolumeID + 1, firstVolumeID + MaxVolumes + 1
+	const rw, ro, known = firstVolumeID, firstVolumeID + 1, firstVolumeID + maxVolumes + 1
 	step := func(op uint32, node byte, arguments ...any) []byte {
 		body := encode(op, 0, 0, arguments...)[inHeaderSize:]
 		return append([]byte{byte(op), node, byte(len(body))}, body...)

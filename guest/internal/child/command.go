@@ -11,8 +11,8 @@ import (
 	"github.com/torpor/torpor/internal/wire"
 )
 
-// DefaultPath is PATH unless the image or the command sets it.
-const DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+// defaultPath is PATH unless the image or the command sets it.
+const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // A Command is a Spec with its defaults applied and its names looked up.
 type Command struct {
@@ -30,7 +30,7 @@ func Resolve(spec wire.Spec, defaults wire.Defaults) (*Command, error) {
 		return nil, wire.Errorf(wire.ErrNotFound, "no command was given")
 	}
 	c := &Command{args: spec.Args, dir: Absolute(spec.Dir, defaults), tty: spec.TTY}
-	base := []string{"PATH=" + DefaultPath, "HOME=/root", "USER=root"}
+	base := []string{"PATH=" + defaultPath, "HOME=/root", "USER=root"}
 	if name := cmp.Or(spec.User, defaults.User); name != "" {
 		user, err := LookupUser(name)
 		if err != nil {
