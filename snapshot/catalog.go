@@ -86,11 +86,12 @@ func (s *Store) record(id ID) (record, error) {
 	return record{}, notFound(string(id))
 }
 
-// exists reports whether the store has a manifest for id, sound or not.
+// exists reports whether the store has a manifest for id, sound or not. One
+// that cannot be looked up counts, so that gc keeps it and reading it tells why.
 func (s *Store) exists(id ID) bool {
 	return id.valid() && slices.ContainsFunc(lookupOrder[:], func(unlisted bool) bool {
 		_, err := os.Lstat(s.manifestPath(id, unlisted))
-		return err == nil
+		return !errors.Is(err, fs.ErrNotExist)
 	})
 }
 

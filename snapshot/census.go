@@ -2,6 +2,8 @@ package snapshot
 
 import (
 	"context"
+	"errors"
+	"syscall"
 
 	"github.com/torpor/torpor/internal/frames"
 )
@@ -60,12 +62,25 @@ func (c *census) claim(pack frames.ID, ordinal uint32, who owner) bool {
 
 // count claims the frames of r for who, which is greater than 0.
 func (c *census) count(ctx context.Context, r record, who owner) error {
-	if !c.store.isWhole(r) || c.walk(ctx, r, who) != nil {
+	whole, err := c.store.isWhole(r)
+	if whole {
+		err = c.walk(ctx, r, who)
+	}
+	if err != nil && !isUnreadable(err) {
+		return err
+	}
+	if !whole || err != nil {
 		for _, pack := range r.Packs {
 			c.whole[pack] = true
 		}
 	}
 	return ctx.Err()
+}
+
+// isUnreadable tells a fault of the data from one of the moment, such as a lack
+// of descriptors.
+func isUnreadable(err error) bool {
+	return errors.Is(err, ErrDamaged) || errors.Is(err, ErrNewerFormat) || errors.Is(err, syscall.EIO)
 }
 
 func (c *census) walk(ctx context.Context, r record, who owner) error {

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"os"
 	"slices"
@@ -195,4 +196,25 @@ func FuzzImport(f *testing.F) {
 			verify(t, s)
 		}
 	})
+}
+
+func TestMendingAnIndexKeepsTheFramesOfOthers(t *testing.T) {
+	s := newStore(t)
+	parent, m := begin(t, s, "", nil).reset("ram", mib).write("ram", 0, random(1, 64)...).commit(t, Meta{})
+	mended, want := begin(t, s, parent.ID, m).zero("ram", 32, 32).commit(t, Meta{})
+	other, wantOther := begin(t, s, parent.ID, m).zero("ram", 0, 32).commit(t, Meta{})
+	archive := export(t, s, mended.ID)
+
+	path := s.path(packDir, string(parent.ID))
+	pack, err := os.ReadFile(path)
+	check(t, err)
+	pack[binary.LittleEndian.Uint64(pack[32:])+15] = 0x7f // the offset between frames 0 and 1
+	check(t, os.WriteFile(path, pack, 0o600))
+	check(t, compare(s, other.ID, wantOther))
+
+	_, err = s.Import(t.Context(), bytes.NewReader(archive))
+	check(t, err)
+	check(t, compare(s, mended.ID, want))
+	check(t, compare(s, other.ID, wantOther))
+	verify(t, s)
 }

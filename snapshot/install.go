@@ -55,8 +55,8 @@ func (s *Store) install(ctx context.Context, src Source, drafts []*draft) (Info,
 // remote. So are its descendants', until Install or Complete is called.
 func (s *Store) Link(ctx context.Context, src Source, remote json.RawMessage) (Info, error) {
 	return s.receive(ctx, src, func(r record, reader *frames.Reader) error {
-		if s.isWhole(r) {
-			return nil
+		if whole, err := s.isWhole(r); whole || err != nil && !isUnreadable(err) {
+			return err
 		}
 		o := origin{Remote: remote}
 		for _, pack := range reader.Packs() {
@@ -88,16 +88,18 @@ func (s *Store) Complete(ctx context.Context, id ID) (Info, error) {
 }
 
 // isWhole reports whether the store has r, with no part on a remote.
-func (s *Store) isWhole(r record) bool {
+func (s *Store) isWhole(r record) (bool, error) {
 	o, err := s.origin(r)
-	return err == nil && len(o.Packs) == 0 && s.exists(r.id())
+	return err == nil && len(o.Packs) == 0 && s.exists(r.id()), named(r.id(), err)
 }
 
 // covers reports whether the store's pack has every frame that other has.
 func (s *Store) covers(other *frames.Pack) (bool, error) {
 	p, err := s.openLocal(other.ID)
-	if err != nil {
+	if isUnreadable(err) {
 		return false, nil
+	} else if err != nil {
+		return false, err
 	}
 	defer p.close()
 	x, err := other.Index()
@@ -125,8 +127,11 @@ func (s *Store) receive(ctx context.Context, src Source, provide func(record, *f
 		return Info{}, err
 	}
 	defer release()
-	if old, err := s.record(id); err == nil && !bytes.Equal(old.raw, r.raw) {
+	switch old, err := s.record(id); {
+	case err == nil && !bytes.Equal(old.raw, r.raw):
 		return Info{}, named(id, errors.New("the store has a different snapshot with that id"))
+	case err != nil && !errors.Is(err, ErrNotFound) && !isUnreadable(err):
+		return Info{}, err
 	}
 	if err := provide(r, reader); err != nil {
 		return Info{}, err
@@ -151,10 +156,15 @@ func (s *Store) publishReceived(r record, src Source) error {
 		return err
 	}
 	for _, tag := range src.Tags {
-		if _, err := s.readTag(tag); err != nil && CheckTag(tag) == nil {
-			if err := s.writeTag(id, tag); err != nil {
-				return err
-			}
+		if CheckTag(tag) != nil {
+			continue
+		}
+		_, err := s.readTag(tag)
+		if errors.Is(err, ErrNotFound) || errors.Is(err, ErrDamaged) {
+			err = s.writeTag(id, tag)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	if len(src.WorkingSet) == 0 || s.WorkingSet(id) != nil {
@@ -175,6 +185,9 @@ func (s *Store) installPack(ctx context.Context, src *frames.Pack, need frames.S
 
 	var have frames.Set
 	local, err := s.openLocal(src.ID)
+	if errors.Is(err, ErrDamaged) {
+		local, err = s.salvage(ctx, src.ID)
+	}
 	if err == nil {
 		defer local.close()
 		have, err = local.intact(ctx)

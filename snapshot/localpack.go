@@ -1,7 +1,9 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"os"
 	"slices"
 
@@ -26,6 +28,45 @@ func (s *Store) openLocal(id frames.ID) (*localPack, error) {
 		return nil, err
 	}
 	return p, nil
+}
+
+// salvage rewrites a pack whose index is damaged, with the frames that can
+// still be read one by one. Snapshots that need only those have not been harmed.
+func (s *Store) salvage(ctx context.Context, id frames.ID) (*localPack, error) {
+	f, err := s.openPack(id)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	pack := frames.NewPack(id, f)
+	n, err := pack.Len()
+	if err != nil {
+		return nil, err
+	}
+	out, err := s.newPackFile(id)
+	if err != nil {
+		return nil, err
+	}
+	defer out.close()
+	buf := new(frames.Buffer)
+	for ordinal := range n {
+		frame, err := pack.Frame(ordinal, buf)
+		if errors.Is(err, ErrDamaged) {
+			continue
+		} else if err == nil {
+			err = out.add(ordinal, frame)
+		}
+		if err := cmp.Or(err, ctx.Err()); err != nil {
+			return nil, err
+		}
+	}
+	if out.index.Len() == 0 {
+		return nil, frames.Damaged("pack %s has no frame that can be read", id)
+	}
+	if err := s.replacePack(out); err != nil {
+		return nil, err
+	}
+	return s.openLocal(id)
 }
 
 func (p *localPack) close() { p.file.Close() }

@@ -117,6 +117,15 @@ func (p *Pack) readHeader() (*packHeader, error) {
 	return h, nil
 }
 
+// Len returns the number of frames, dropped ones included. It reads no index.
+func (p *Pack) Len() (uint32, error) {
+	h, err := p.readHeader()
+	if err != nil {
+		return 0, err
+	}
+	return h.frames, nil
+}
+
 // Index reads the whole index.
 func (p *Pack) Index() (Index, error) {
 	h, err := p.readHeader()
