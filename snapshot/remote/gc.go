@@ -36,6 +36,10 @@ type writer struct {
 	*Remote
 	announcement *Lease
 	condemned    map[string]bool
+	// keepSpares makes a record name every segment of its packs, and not only
+	// enough of them. A store that linked the snapshot, or an ancestor, may read
+	// from any, and a push must keep gc from taking those away.
+	keepSpares bool
 }
 
 type sweep struct {
@@ -64,7 +68,7 @@ func (r *Remote) writing(ctx context.Context, work func(context.Context, *writer
 	if err != nil {
 		return err
 	}
-	w := &writer{r, announcement, make(map[string]bool)}
+	w := &writer{Remote: r, announcement: announcement, condemned: make(map[string]bool)}
 	defer r.tidy(ctx, w.announcement.key)
 	sweeps, err := readAll[sweep](ctx, r, sweepFolder)
 	if err != nil {

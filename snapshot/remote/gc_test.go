@@ -119,3 +119,27 @@ func TestPushThatGCGaveUpOnIsNotAcknowledged(t *testing.T) {
 	pusher.push(s)
 	collector.pull(s)
 }
+
+// The pack lies in two segments, of which the child needs one. Its store reads both tables.
+func TestPushKeepsALinkedSnapshotReadable(t *testing.T) {
+	c := newPlace(t)
+	a, b := newHost(t, c), newHost(t, c)
+	const half = 16 * page
+	whole := a.commit(state{ram: make([]byte, 2*half)}, 0, make([]byte, page))
+	whole = a.commit(whole, 0, noise(2*half))
+	sibling := a.commit(whole, 0, noise(half))
+	a.push(sibling)
+	a.push(whole)
+	_, err := b.Link(t.Context(), b.store, string(whole.id))
+	check(t, err)
+	child := b.commit(whole, 0, noise(half))
+	b.push(child)
+	check(t, a.Remove(t.Context(), string(sibling.id)))
+	check(t, a.Remove(t.Context(), string(whole.id)))
+	a.gc()
+
+	b.pager.Close()
+	b.pager, err = NewPager(b.dir, mib)
+	check(t, err)
+	check(t, b.read(child))
+}

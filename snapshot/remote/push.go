@@ -47,6 +47,7 @@ func (r *Remote) Push(ctx context.Context, store *snapshot.Store, id snapshot.ID
 		var tags []string
 		published := false
 		err := r.writing(ctx, func(ctx context.Context, w *writer) error {
+			w.keepSpares = true
 			rec, err := w.upload(ctx, store, id, progress)
 			if err != nil {
 				return err
@@ -158,6 +159,7 @@ func (w *writer) plan(ctx context.Context, pack *frames.Pack, need frames.Need, 
 		return p, err
 	}
 	var have frames.Set
+	var spares []string
 	for _, s := range segments {
 		useful := false
 		for _, e := range s.entries {
@@ -168,8 +170,11 @@ func (w *writer) plan(ctx context.Context, pack *frames.Pack, need frames.Need, 
 		}
 		if useful {
 			p.units = append(p.units, s.unit)
+		} else if w.keepSpares {
+			spares = append(spares, s.unit)
 		}
 	}
+	p.units = append(p.units, spares...)
 	var nodes, first, rest []uint32
 	for ordinal := range need.Frames.All() {
 		switch {

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -291,4 +292,30 @@ func FuzzSealed(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestFullRemoteIsNamed(t *testing.T) {
+	h := newHost(t, newPlace(t))
+	s := h.first(page)
+	for _, interrupted := range []bool{false, true} {
+		ctx, cancel := context.WithCancel(t.Context())
+		tries := 0
+		h.pause = time.Microsecond
+		h.intercept(func(_ context.Context, op, key string, do func() error) error {
+			if op != "put" || !strings.HasPrefix(key, dataFolder) {
+				return do()
+			}
+			if tries++; interrupted && tries == 2 {
+				cancel()
+			}
+			return syscall.ENOSPC
+		})
+		wantError(t, h.Push(ctx, h.store, s.id, nil), nil, "no space left", string(s.id))
+		cancel()
+	}
+	h.intercept(nil)
+	if listed, err := h.List(t.Context()); err != nil || len(listed) > 0 {
+		t.Errorf("the remote lists %v, %v", listed, err)
+	}
+	h.push(s)
 }

@@ -37,11 +37,14 @@ const (
 func (r *Remote) retry(ctx context.Context, what string, size int64, request func(context.Context) error) error {
 	timeout := r.config.Timeout * time.Duration(1+size/bytesPerTimeout)
 	pause, began := r.pause, time.Now()
+	var earlier error
 	for attempt := 1; ; attempt++ {
 		err := r.attempt(ctx, timeout, request)
 		switch {
 		case err == nil:
 			return nil
+		case ctx.Err() != nil && earlier != nil:
+			return fmt.Errorf("%s: %w, after: %v", what, context.Cause(ctx), earlier)
 		case ctx.Err() != nil:
 			return fmt.Errorf("%s: %w", what, context.Cause(ctx))
 		case errors.Is(err, bucket.ErrMissing), errors.Is(err, bucket.ErrConflict),
@@ -50,6 +53,7 @@ func (r *Remote) retry(ctx context.Context, what string, size int64, request fun
 		case attempt >= attempts && (time.Since(began) >= r.patience || errors.Is(err, frames.ErrDamaged)):
 			return fmt.Errorf("%s: gave up after %d attempts: %w", what, attempt, err)
 		}
+		earlier = err
 		sleep(ctx, pause/2+rand.N(pause))
 		pause = min(2*pause, maxBackoff*r.pause)
 	}
