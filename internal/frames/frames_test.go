@@ -14,6 +14,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/google/go-cmp/cmp/cmpopts"
 	"github.com/klauspost/compress/zstd"
+	"golang.org/x/sys/unix"
 )
 
 var testPacks = []ID{{1}, {2}}
@@ -195,6 +196,39 @@ func TestPackSocket(t *testing.T) {
 	src, _ = serve(t, damagedPack{})
 	if _, err := src.ReadAt(make([]byte, 1), 0); !errors.Is(err, ErrDamaged) || !strings.Contains(err.Error(), "object x") {
 		t.Errorf("the cause became %v", err)
+	}
+}
+
+func TestPackSocketOutlastsALackOfDescriptors(t *testing.T) {
+	must := func(err error) {
+		if t.Helper(); err != nil {
+			t.Fatal(err)
+		}
+	}
+	client, server, err := SocketPair()
+	must(err)
+	defer client.Close()
+	defer server.Close()
+	got, read := make([]byte, 4), make(chan error, 1)
+	go func() { _, err := Source(client).ReadAt(got, 0); read <- err }()
+	conn, err := server.SyscallConn()
+	must(err)
+	must(conn.Read(func(fd uintptr) bool {
+		_, _, err := unix.Recvfrom(int(fd), make([]byte, 1), unix.MSG_PEEK)
+		return err == nil
+	}))
+
+	var limit unix.Rlimit
+	must(unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	must(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Max: limit.Max}))
+	_, _, reply, ok := receive(server)
+	must(unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
+	if reply != nil || !ok {
+		t.Fatalf("a request with no room for its pipe gave %v, %v", reply, ok)
+	}
+	go Serve(server, strings.NewReader("pack"))
+	if err := <-read; err != nil || string(got) != "pack" {
+		t.Errorf("read %q, %v", got, err)
 	}
 }
 

@@ -28,6 +28,9 @@ const (
 	// replyTimeout is far beyond the server's own retries. It is there so
 	// that a server which is stuck cannot hang a guest for good.
 	replyTimeout = 5 * time.Minute
+	// A request that is dropped is sent again after each dropPause, for a minute.
+	dropPause = 50 * time.Millisecond
+	maxDrops  = int(time.Minute / dropPause)
 )
 
 const (
@@ -50,7 +53,12 @@ type packSocket struct{ f *os.File }
 func (s packSocket) ReadAt(p []byte, off int64) (n int, err error) {
 	for n < len(p) {
 		part := p[n:min(len(p), n+maxRequest)]
-		if err := s.request(part, off+int64(n)); err != nil {
+		err := s.request(part, off+int64(n))
+		for drops := 0; err == errDropped && drops < maxDrops; drops++ {
+			time.Sleep(dropPause)
+			err = s.request(part, off+int64(n))
+		}
+		if err != nil {
 			return n, err
 		}
 		n += len(part)
@@ -74,7 +82,9 @@ func (s packSocket) request(p []byte, off int64) error {
 		return err
 	}
 	var status [1]byte
-	if _, err := io.ReadFull(reply, status[:]); err != nil {
+	if _, err := io.ReadFull(reply, status[:]); err == io.EOF {
+		return errDropped
+	} else if err != nil {
 		return serverLost(err)
 	}
 	if status[0] != statusOK {
@@ -100,6 +110,10 @@ func (s packSocket) send(msg []byte, pipe *os.File) (err error) {
 		return err != unix.EAGAIN
 	}), err)
 }
+
+// errDropped is a pipe that was closed with no reply. The kernel closes one for
+// which the server has no descriptor. If the server has died, the next send fails.
+var errDropped = errors.New("the process that fetches it from the remote takes no requests: it may have too many open files")
 
 // serverLost does not wrap err, since an EOF here is no short pack.
 func serverLost(err error) error {
@@ -137,6 +151,9 @@ func Serve(server *os.File, src io.ReaderAt) {
 		if !ok {
 			return
 		}
+		if reply == nil {
+			continue
+		}
 		slots <- struct{}{}
 		go func() {
 			defer func() { <-slots }()
@@ -145,15 +162,16 @@ func Serve(server *os.File, src io.ReaderAt) {
 	}
 }
 
+// receive returns no reply for a request whose pipe the kernel dropped.
 func receive(server *os.File) (off int64, length uint32, reply *os.File, ok bool) {
 	conn, err := server.SyscallConn()
 	if err != nil {
 		return 0, 0, nil, false
 	}
 	msg, oob := make([]byte, requestSize), make([]byte, unix.CmsgSpace(4))
-	var n, oobn int
+	var n, oobn, flags int
 	if conn.Read(func(fd uintptr) bool {
-		n, oobn, _, _, err = unix.Recvmsg(int(fd), msg, oob, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
+		n, oobn, flags, _, err = unix.Recvmsg(int(fd), msg, oob, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
 		return err != unix.EAGAIN
 	}) != nil || err != nil {
 		return 0, 0, nil, false
@@ -161,6 +179,9 @@ func receive(server *os.File) (off int64, length uint32, reply *os.File, ok bool
 	var fds []int
 	if controls, _ := unix.ParseSocketControlMessage(oob[:oobn]); len(controls) > 0 {
 		fds, _ = unix.ParseUnixRights(&controls[0])
+	}
+	if len(fds) == 0 && flags&unix.MSG_CTRUNC != 0 {
+		return 0, 0, nil, true
 	}
 	off, length = int64(binary.LittleEndian.Uint64(msg[1:])), binary.LittleEndian.Uint32(msg[9:])
 	if len(fds) != 1 || n != requestSize || msg[0] != socketVersion || off < 0 || length > maxRequest ||
