@@ -18,9 +18,9 @@ import (
 
 	"github.com/torpor/torpor/internal/fsutil"
 	"github.com/torpor/torpor/internal/prefix"
+	"github.com/torpor/torpor/internal/templates"
 	"github.com/torpor/torpor/snapshot"
 	"github.com/torpor/torpor/snapshot/remote"
-	"github.com/torpor/torpor/template"
 )
 
 var (
@@ -62,7 +62,7 @@ type Home struct {
 	dir       string
 	config    Config
 	store     *snapshot.Store
-	templates template.Catalog
+	templates templates.Catalog
 	prefix    func() (prefix.Prefix, error)
 }
 
@@ -85,7 +85,7 @@ func Open(config Config) (*Home, error) {
 	if config.Progress == nil {
 		config.Progress = func(string) {}
 	}
-	h := &Home{dir: dir, config: config, templates: template.Catalog(filepath.Join(dir, "templates"))}
+	h := &Home{dir: dir, config: config, templates: templates.Catalog(filepath.Join(dir, "templates"))}
 	h.prefix = sync.OnceValues(func() (prefix.Prefix, error) { return prefix.Find(config.Prefix) })
 	if h.store, err = snapshot.Open(filepath.Join(dir, "store")); err != nil {
 		return nil, err

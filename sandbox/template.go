@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/torpor/torpor/internal/fsutil"
+	"github.com/torpor/torpor/internal/templates"
 	"github.com/torpor/torpor/internal/vmproc"
 	"github.com/torpor/torpor/internal/wire"
 	"github.com/torpor/torpor/snapshot"
@@ -84,10 +85,10 @@ func (s *Sandbox) buildTemplate(ctx context.Context, spec template.Spec) (templa
 		return template.Info{}, err
 	}
 	spec.Kernel = cmp.Or(spec.Kernel, h.config.Kernel)
-	var seed *template.Seed
+	var seed *templates.Seed
 	opts := Options{Template: spec.Name, Egress: spec.Egress, WakeOptions: WakeOptions{Reboot: true}}
 	r, err := s.populate(ctx, opts, time.Now(), func() (_ snapshot.ID, err error) {
-		builder := template.Builder{Store: h.store, Prefix: string(installed), Scratch: string(s.dir), Progress: h.config.Progress}
+		builder := templates.Builder{Store: h.store, Prefix: string(installed), Scratch: string(s.dir), Progress: h.config.Progress}
 		if seed, err = builder.Seed(ctx, spec); err != nil {
 			return "", err
 		}
@@ -124,7 +125,7 @@ func (s *Sandbox) buildTemplate(ctx context.Context, spec template.Spec) (templa
 	return info, h.templates.Put(info)
 }
 
-func (s *Sandbox) setUp(ctx context.Context, spec template.Spec, seed *template.Seed) error {
+func (s *Sandbox) setUp(ctx context.Context, spec template.Spec, seed *templates.Seed) error {
 	if !spec.Probe {
 		if err := s.agent(neverWake).Configure(ctx, wire.Defaults{Env: seed.Env, Dir: seed.Dir, User: seed.User}); err != nil {
 			return err

@@ -1,4 +1,4 @@
-package template
+package templates
 
 import (
 	"bytes"
@@ -18,6 +18,7 @@ import (
 	"github.com/torpor/torpor/internal/rootfs"
 	"github.com/torpor/torpor/internal/vmproto"
 	"github.com/torpor/torpor/snapshot"
+	"github.com/torpor/torpor/template"
 	"github.com/torpor/torpor/vmm"
 )
 
@@ -32,7 +33,7 @@ const cmdline = "console=ttyS0 quiet panic=-1 pci=off cryptomgr.notests swiotlb=
 // Seed is a snapshot of a machine that has never run: a kernel, an initramfs and disks, with no RAM.
 type Seed struct {
 	// Info is the template to be. Its Snapshot is the seed's.
-	Info Info
+	Info template.Info
 	// Env, Dir and User are how an OCI image wants its commands run.
 	Env       []string
 	Dir, User string
@@ -47,8 +48,8 @@ type Builder struct {
 }
 
 // Seed stores all that a guest needs to boot. The caller must hold off gc until it has recorded the result.
-func (b Builder) Seed(ctx context.Context, spec Spec) (_ *Seed, err error) {
-	if spec, err = spec.complete(); err != nil {
+func (b Builder) Seed(ctx context.Context, spec template.Spec) (_ *Seed, err error) {
+	if spec, err = complete(spec); err != nil {
 		return nil, err
 	}
 	if b.Progress == nil {
@@ -59,7 +60,7 @@ func (b Builder) Seed(ctx context.Context, spec Spec) (_ *Seed, err error) {
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, w.Close()) }()
-	seed := &Seed{Info: Info{Name: spec.Name, CPUs: spec.CPUs, Memory: spec.Memory, Baseline: spec.Baseline, Probe: spec.Probe}}
+	seed := &Seed{Info: template.Info{Name: spec.Name, CPUs: spec.CPUs, Memory: spec.Memory, Baseline: spec.Baseline, Probe: spec.Probe}}
 	machine := vmproto.Spec{CPUs: spec.CPUs, Memory: spec.Memory, Baseline: spec.Baseline, Probe: spec.Probe}
 	if spec.Probe {
 		seed.Info.Source = "probe"
@@ -80,7 +81,7 @@ func (b Builder) Seed(ctx context.Context, spec Spec) (_ *Seed, err error) {
 	return seed, err
 }
 
-func (b Builder) storeLinux(ctx context.Context, w *snapshot.Writer, spec Spec, seed *Seed) error {
+func (b Builder) storeLinux(ctx context.Context, w *snapshot.Writer, spec template.Spec, seed *Seed) error {
 	source := rootfs.Source{Rootfs: spec.Rootfs, Image: spec.Image}
 	uroot := source == rootfs.Source{}
 	k, err := kernel.Find(ctx, spec.Kernel, b.Progress)
