@@ -25,7 +25,12 @@ type imageFiles interface {
 
 // openFiles may need room in the folder scratch.
 func openFiles(ctx context.Context, name, scratch string) (imageFiles, error) {
-	if root, err := os.OpenRoot(name); err == nil {
+	// A named pipe can be opened only once: its writer ends when it is closed.
+	if info, err := os.Stat(name); err == nil && info.IsDir() {
+		root, err := os.OpenRoot(name)
+		if err != nil {
+			return nil, err
+		}
 		return folderFiles{root}, nil
 	}
 	f, err := os.Open(name)

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -137,6 +138,15 @@ func TestDockerArchive(t *testing.T) {
 	buildFails(t, Source{Image: saved(t, archive[:1500])}, "not a whole tar archive")
 	buildFails(t, Source{Image: saved(t, archiveOf(reg("etc/passwd", "")))}, "--rootfs")
 	buildFails(t, Source{Image: t.TempDir() + "/absent.tar"}, "no such file")
+}
+
+func TestImageFromANamedPipe(t *testing.T) {
+	pipe := filepath.Join(t.TempDir(), "pipe")
+	must(0, syscall.Mkfifo(pipe, 0o600))
+	archive, written := dockerArchive(), make(chan error, 1)
+	go func() { written <- os.WriteFile(pipe, archive, 0) }()
+	wantSample(t, pipe)
+	must(0, <-written)
 }
 
 func TestCompressedImageIsSpooledBesideItsOutput(t *testing.T) {
