@@ -53,7 +53,10 @@ func fetched() (*Kernel, error) {
 		}
 		return nil, ErrNotFetched
 	}
-	images, _ := os.ReadDir(filepath.Join(dir, "boot"))
+	images, err := os.ReadDir(filepath.Join(dir, "boot"))
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
 	for _, image := range images {
 		if strings.HasPrefix(image.Name(), "vmlinuz-") {
 			return open(filepath.Join(dir, "boot", image.Name()))
