@@ -19,6 +19,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/torpor/torpor/internal/cow"
 	"github.com/torpor/torpor/internal/volume"
 	"github.com/torpor/torpor/kvm"
 )
@@ -156,6 +157,15 @@ var scenarios = map[string]func(*child){
 		c.want("another ioctl", call(unix.SYS_IOCTL, own.Fd(), unix.TCGETS), unix.EPERM)
 		c.want("a KVM ioctl", call(unix.SYS_IOCTL, own.Fd(), uintptr(kvm.Requests()[0])), unix.ENOTTY)
 	},
+	"disk layer": func(c *child) {
+		file, err := os.Create(c.path("rw/disk.cow"))
+		c.want("create", err, nil)
+		c.confine(false)
+		layer, err := cow.Open(file, "origin", nil, cow.BlockSize)
+		c.want("open the layer", err, nil)
+		_, err = layer.WriteAt(make([]byte, cow.BlockSize), 0)
+		c.want("use it", errors.Join(err, layer.Discard(0, cow.BlockSize), layer.Sync(), layer.Err()), nil)
+	},
 	"runtime": func(c *child) {
 		c.confine(false)
 		var wg sync.WaitGroup
@@ -200,7 +210,7 @@ func run(t testing.TB, scenario string, abi int) string {
 // Each older version of Landlock is tried too, by asking this kernel for no more than that one has.
 func TestConfined(t *testing.T) {
 	for abi := range landlockABI() + 1 {
-		for _, scenario := range []string{"no volumes", "calls", "runtime", "volumes", "threads"} {
+		for _, scenario := range []string{"no volumes", "calls", "disk layer", "runtime", "volumes", "threads"} {
 			if abi == 0 && (scenario == "volumes" || scenario == "threads") {
 				continue // the gap that TestGapsAreReported is about
 			}

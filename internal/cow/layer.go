@@ -18,6 +18,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -38,7 +39,7 @@ const (
 
 var le = binary.LittleEndian
 
-// Layer is a writable disk. ReadAt and Changes may run beside anything; WriteAt, Discard and Sync take turns.
+// Layer is a writable disk. ReadAt, Changes and Err may run beside anything; WriteAt, Discard and Sync take turns.
 type Layer struct {
 	file    *os.File
 	base    io.ReaderAt
@@ -47,7 +48,9 @@ type Layer struct {
 	held    bitmap.Set
 	stale   bitmap.Set // blocks of the map that differ from the file's
 	changes bitmap.Changes
-	failed  error // of a Sync: the kernel reports lost writes only once
+
+	mu     sync.Mutex // for failed, and held while the kernel is asked
+	failed error      // the kernel reports lost writes only once
 }
 
 // Origin returns the id of the snapshot beneath the layer in file, or "" if the file is empty.
@@ -170,6 +173,11 @@ func (l *Layer) Discard(off, n int64) error {
 		return err
 	}
 	if err := unix.Fallocate(int(l.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, l.data+off, n); err != nil {
+		for block := off / BlockSize; block < (off+n)/BlockSize; block++ {
+			if l.held.Has(block) {
+				l.changes.Written.Add(block, 1) // it may have been zeroed before the failure
+			}
+		}
 		return os.NewSyscallError("fallocate", err)
 	}
 	l.hold(off/BlockSize, n/BlockSize)
@@ -188,11 +196,8 @@ func (l *Layer) hold(first, n int64) {
 
 // Sync makes every finished write durable. Once it has failed, it always does.
 func (l *Layer) Sync() error {
-	if l.failed == nil {
-		l.failed = l.syncData()
-	}
-	if l.failed != nil || l.stale.Count() == 0 {
-		return l.failed
+	if err := l.ask("fdatasync", unix.Fdatasync); err != nil || l.stale.Count() == 0 {
+		return err
 	}
 	for first := range l.stale.Runs(1) {
 		var raw []byte
@@ -204,12 +209,28 @@ func (l *Layer) Sync() error {
 		}
 		l.stale.Remove(first, 1)
 	}
-	l.failed = l.syncData()
-	return l.failed
+	return l.ask("fdatasync", unix.Fdatasync)
 }
 
-func (l *Layer) syncData() error {
-	return os.NewSyscallError("fdatasync", unix.Fdatasync(int(l.file.Fd())))
+// Err returns an error if the host has ever failed to store a write that it had taken. It then
+// forgets that write, so any block that was read since may be an older one.
+func (l *Layer) Err() error {
+	// Waiting for a range past the end starts no I/O, and reports the errors of the whole file.
+	return l.ask("sync_file_range", func(fd int) error {
+		return unix.SyncFileRange(fd, l.data+l.size, 1, unix.SYNC_FILE_RANGE_WAIT_BEFORE)
+	})
+}
+
+// ask makes a call that reports lost writes, and remembers the first report for good.
+func (l *Layer) ask(name string, call func(fd int) error) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.failed == nil {
+		if err := call(int(l.file.Fd())); err != nil {
+			l.failed = fmt.Errorf("the host lost writes to the sandbox's disk: %w", os.NewSyscallError(name, err))
+		}
+	}
+	return l.failed
 }
 
 // Changes adds to into the blocks that changed since the last call.

@@ -2,6 +2,7 @@ package cow
 
 import (
 	"bytes"
+	"errors"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -91,4 +92,62 @@ func TestDamageIsNamed(t *testing.T) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
+}
+
+func TestALostWriteIsNeverForgotten(t *testing.T) {
+	for _, first := range []func(*Layer) error{(*Layer).Sync, (*Layer).Err} {
+		file := must(os.Create(filepath.Join(t.TempDir(), "layer")))
+		defer file.Close()
+		l := must(Open(file, origin, nil, blocks*BlockSize))
+		must(0, l.Err())
+		l.file = must(os.Open(os.DevNull)) // which fails both calls
+		lost := first(l)
+		l.file.Close()
+		l.file = file
+		if lost == nil || l.Sync() != lost || l.Err() != lost {
+			t.Errorf("after %v, Sync gives %v and Err %v", lost, l.Sync(), l.Err())
+		}
+	}
+}
+
+// A full host refuses writes in the same way.
+func TestARefusedWriteLeavesTheDiskAsItWas(t *testing.T) {
+	file := must(os.Create(filepath.Join(t.TempDir(), "layer")))
+	defer file.Close()
+	want := bytes.Repeat([]byte{1}, blocks*BlockSize)
+	l := must(Open(file, origin, bytes.NewReader(want), int64(len(want))))
+	l.file = must(os.Open(file.Name()))
+	_, err := l.WriteAt(make([]byte, BlockSize), 0)
+	if err == nil || l.Discard(0, BlockSize) == nil {
+		t.Error("a write that the host refused succeeded")
+	}
+	l.file.Close()
+	l.file = file
+	if err := errors.Join(l.Sync(), l.Err()); err != nil || !bytes.Equal(content(l), want) {
+		t.Errorf("the disk has changed, or %v", err)
+	}
+}
+
+func FuzzOpen(f *testing.F) {
+	const size = 4 * BlockSize
+	file := must(os.Create(filepath.Join(f.TempDir(), "layer")))
+	defer file.Close()
+	base := bytes.NewReader(make([]byte, size))
+	must(Open(file, origin, base, size))
+	header := must(os.ReadFile(file.Name()))
+	f.Add(header, []byte{0x05}, uint16(2*BlockSize+size))
+	f.Add(header, []byte{0x08}, uint16(3*BlockSize))
+	f.Add(header, []byte{0xff, 1}, uint16(60000))
+	f.Add(header[:9], []byte{}, uint16(9))
+	f.Fuzz(func(t *testing.T, header, held []byte, length uint16) {
+		must(0, file.Truncate(0))
+		must(file.WriteAt(header, 0))
+		must(file.WriteAt(held, BlockSize))
+		must(0, file.Truncate(int64(length)))
+		if l, err := Open(file, origin, base, size); err == nil {
+			if _, err := l.ReadAt(make([]byte, size), 0); err != nil {
+				t.Errorf("a layer that opened cannot be read: %v", err)
+			}
+		}
+	})
 }

@@ -80,6 +80,10 @@ func (m *Machine) Capture(sink vmproto.Sink, hold bool, commit func(*vmproto.Sav
 }
 
 func (m *Machine) state() ([]byte, error) {
+	// A device that met a lost page has failed a request, and the VM may not have heard of it yet.
+	if err := m.Err(); err != nil {
+		return nil, err
+	}
 	vm, err := m.VM.State()
 	if err != nil {
 		return nil, err

@@ -111,7 +111,7 @@ func Open(config vmproto.Config, files vmproto.Files, hooks Hooks) (_ *Machine, 
 	context.AfterFunc(m.lost, func() { m.Fail(context.Cause(m.lost)) })
 	m.tracked = []*space{
 		{name: vmproto.SpaceRAM, source: m.ram, changes: m.VM.Changes, maxStaged: math.MaxInt64},
-		{name: vmproto.SpaceDisk, source: m.disk, changes: m.disk.Changes, maxStaged: maxStagedDisk},
+		{name: vmproto.SpaceDisk, source: m.disk, changes: m.disk.Changes, intact: m.disk.Err, maxStaged: maxStagedDisk},
 	}
 	hooks.Phase("load VM")
 	return m, nil

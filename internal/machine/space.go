@@ -28,6 +28,8 @@ type space struct {
 		Size() int64
 	}
 	changes func(into bitmap.Changes) error
+	// intact, if set, returns an error if what has been read from source may be wrong.
+	intact func() error
 	// maxStaged is how many pages one capture may copy aside.
 	maxStaged int64
 	// unsaved is all that captures have taken from changes since the last commit.
@@ -119,8 +121,13 @@ func (c *spaceCopy) readPages(p []byte, first int64) error {
 	return nil
 }
 
-// flush sends what the rounds kept back.
+// flush sends what the rounds kept back, once they have read all that they will.
 func (c *spaceCopy) flush() error {
+	if c.intact != nil {
+		if err := c.intact(); err != nil {
+			return err
+		}
+	}
 	for first, n := range c.zero.Runs(math.MaxInt64) {
 		if err := c.sink.Zero(c.name, first*pageSize, n*pageSize); err != nil {
 			return err

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"bytes"
+	"errors"
 	"math/rand/v2"
 	"testing"
 
@@ -44,5 +45,13 @@ func TestRoundsGiveTheNewestContentWithinTheStagesBound(t *testing.T) {
 		if err := c.flush(); err != nil || c.close() != nil || !bytes.Equal(sink, content) {
 			t.Fatalf("seed %d: the sink differs from the source: %v", seed, err)
 		}
+	}
+}
+
+func TestASourceThatLostAWriteIsNotSaved(t *testing.T) {
+	lost := errors.New("lost")
+	s := &space{source: bytes.NewReader(make([]byte, pageSize)), intact: func() error { return lost }}
+	if err := s.begin(make(flatSink, pageSize)).flush(); err != lost {
+		t.Errorf("got %v, want the source's error", err)
 	}
 }
