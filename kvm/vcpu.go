@@ -30,7 +30,6 @@ const (
 	ExitFailEntry     ExitReason = 9
 	ExitInterrupted   ExitReason = 10
 	ExitInternalError ExitReason = 17
-	ExitSystemEvent   ExitReason = 24
 )
 
 // Exit says why the guest stopped.

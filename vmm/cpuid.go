@@ -50,17 +50,23 @@ func mask(positions ...int) (m uint32) {
 }
 
 // hidden is what no guest sees, since it holds state that a snapshot would lack.
+//
+// AMX is among them. KVM withholds the tiles' data from a process that has not asked for it, yet
+// before Linux 6.4 it offers their configuration, and a guest that enables one alone panics.
 var hidden = map[word]uint32{
-	{1, 0, ecx}:          mask(5, 15),         // VMX, PDCM
-	{7, 0, ebx}:          mask(2, 25),         // SGX, processor trace
-	{7, 0, ecx}:          mask(7, 30),         // shadow stacks, SGX launch control
-	{7, 0, edx}:          mask(19, 20),        // branch records, branch tracking
-	{0x80000001, 0, ecx}: mask(2, 22, 23, 24), // SVM, topology extensions, performance counters
-	{0x40000001, 0, eax}: mask(4, 10, 14),     // asynchronous page faults, which strand tasks after a restore
+	{1, 0, ecx}:          mask(5, 15),              // VMX, PDCM
+	{7, 0, ebx}:          mask(2, 25),              // SGX, processor trace
+	{7, 0, ecx}:          mask(7, 30),              // shadow stacks, SGX launch control
+	{7, 0, edx}:          mask(19, 20, 22, 24, 25), // branch records, branch tracking, AMX
+	{7, 1, eax}:          mask(21),                 // AMX
+	{7, 1, edx}:          mask(8),                  // AMX
+	{0xd, 0, eax}:        mask(17, 18),             // AMX's registers
+	{0x80000001, 0, ecx}: mask(2, 22, 23, 24),      // SVM, topology extensions, performance counters
+	{0x40000001, 0, eax}: mask(4, 10, 14),          // asynchronous page faults, which strand tasks after a restore
 }
 
-// hiddenLeaves are performance counters, SGX, processor trace, SVM, and topologies that leaf 0xb gives.
-var hiddenLeaves = []uint32{0xa, 0xb, 0x12, 0x14, 0x1f, 0x8000000a, 0x8000001d, 0x8000001e, 0x80000022, 0x80000026}
+// hiddenLeaves are performance counters, SGX, processor trace, AMX, SVM, and topologies that leaf 0xb gives.
+var hiddenLeaves = []uint32{0xa, 0xb, 0x12, 0x14, 0x1d, 0x1e, 0x1f, 0x8000000a, 0x8000001d, 0x8000001e, 0x80000022, 0x80000026}
 
 // features are the registers whose bits promise an instruction or a register, each with the bits
 // that a baseline keeps: [0] for x86-64-v2, and [1] in addition for x86-64-v3.
@@ -92,16 +98,21 @@ func hostCPUID(sys *kvm.System) (cpuid, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := cpuid(slices.DeleteFunc(entries, func(e kvm.CPUIDEntry) bool { return slices.Contains(hiddenLeaves, e.Function) }))
-	for w, m := range hidden {
-		*t.at(w) &^= m
-	}
+	t := cpuid(entries).hide()
 	// KVM does not always list these two. Without them the guest has no kvmclock, and no timer.
 	*t.at(word{1, 0, ecx}) |= mask(31)
 	if sys.Has(kvm.CapTSCDeadline) {
 		*t.at(word{1, 0, ecx}) |= mask(24)
 	}
 	return t, nil
+}
+
+// hide removes from t what no guest sees.
+func (t cpuid) hide() cpuid {
+	for w, m := range hidden {
+		*t.at(w) &^= m
+	}
+	return slices.DeleteFunc(t, func(e kvm.CPUIDEntry) bool { return slices.Contains(hiddenLeaves, e.Function) })
 }
 
 // limit returns t with no more than a baseline's features, so that the guest can move to older hosts.

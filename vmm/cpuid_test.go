@@ -34,3 +34,11 @@ func TestEachCPUIsACoreOfOnePackage(t *testing.T) {
 		t.Errorf("leaf 0xb has id %d, %d cores, shift %d", id, cores, shift)
 	}
 }
+
+func TestHalfOfAMXIsNeverOffered(t *testing.T) {
+	// Sapphire Rapids under Linux 6.1 lists TILECFG without TILEDATA.
+	got := cpuid{{Function: 7, EDX: mask(22, 23, 24, 25)}, {Function: 0xd, EAX: 0x202e7}, {Function: 0x1d, EAX: 1}}.hide()
+	if xcr0, flags := *got.at(word{0xd, 0, eax}), *got.at(word{7, 0, edx}); xcr0 != 0x2e7 || flags != mask(23) || len(got) != 2 {
+		t.Errorf("XCR0 may be %#x, leaf 7 EDX is %#x, and %d leaves are left", xcr0, flags, len(got))
+	}
+}

@@ -1,7 +1,6 @@
 package vmm
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -12,6 +11,7 @@ const (
 	msrTSC         = 0x10
 	msrMiscEnable  = 0x1a0
 	msrMTRRDefault = 0x2ff
+	msrPerfCaps    = 0x345
 	msrTSCDeadline = 0x6e0
 	msrXSS         = 0xda0
 )
@@ -60,9 +60,10 @@ func unlisted(index uint32) bool {
 }
 
 func msrsToSave(listed []uint32) []uint32 {
-	// Hyper-V's and VMX's belong to features that the guest is not offered.
+	// Hyper-V's, VMX's and PERF_CAPABILITIES belong to features that the guest is not offered. The last
+	// reads as the host's own value, which KVM on Intel may then refuse for a guest with no counters.
 	indexes := slices.DeleteFunc(slices.Clone(listed), func(i uint32) bool {
-		return i>>16 == 0x4000 || 0x480 <= i && i <= 0x493 || unlisted(i) || i == msrXSS
+		return i>>16 == 0x4000 || 0x480 <= i && i <= 0x493 || i == msrPerfCaps || unlisted(i) || i == msrXSS
 	})
 	for i := range uint32(0x480) {
 		if unlisted(i) {
@@ -97,9 +98,6 @@ func (s *cpuState) save(cpu *kvm.VCPU, indexes []uint32) (err error) {
 }
 
 func (s *cpuState) load(cpu *kvm.VCPU, clock *tsc) error {
-	if len(s.MSRs)%msrRecord != 0 {
-		return errors.New("the saved MSRs are truncated")
-	}
 	for _, p := range s.parts() {
 		if err := cpu.Set(p.part, *p.data); err != nil {
 			return err
@@ -125,11 +123,24 @@ func (s *cpuState) load(cpu *kvm.VCPU, clock *tsc) error {
 	return cpu.Set(kvm.PartEvents, s.Events)
 }
 
-// setMSRs fails unless every MSR was taken, or was one that the guest had left at zero.
-func setMSRs(cpu *kvm.VCPU, msrs ...kvm.MSR) error {
+// registers is the part of a kvm.VCPU whose behaviour differs most between hosts.
+type registers interface {
+	MSRs(indexes []uint32) ([]kvm.MSR, error)
+	SetMSRs(msrs []kvm.MSR) (refused []kvm.MSR, err error)
+	TSCOffset() (uint64, error)
+	SetTSCOffset(offset uint64) error
+}
+
+// setMSRs fails unless every MSR was taken, was one that the guest had left at zero, or has its value already.
+func setMSRs(cpu registers, msrs ...kvm.MSR) error {
 	refused, err := cpu.SetMSRs(msrs)
 	for _, m := range refused {
-		if m.Value != 0 {
+		if m.Value == 0 {
+			continue
+		}
+		if have, err := cpu.MSRs([]uint32{m.Index}); err != nil {
+			return err
+		} else if !slices.Contains(have, m) {
 			return fmt.Errorf("%w: it refuses %#x in MSR %#x", ErrIncompatibleCPU, m.Value, m.Index)
 		}
 	}
@@ -139,16 +150,24 @@ func setMSRs(cpu *kvm.VCPU, msrs ...kvm.MSR) error {
 // tsc gives every vCPU of a restored guest the same time-stamp counter.
 type tsc struct {
 	value  uint64
+	loaded bool    // into the first vCPU
 	offset *uint64 // the first vCPU's, once it has one
 }
 
-func (t *tsc) load(cpu *kvm.VCPU) error {
+func (t *tsc) load(cpu registers) error {
 	if t.offset != nil {
 		return cpu.SetTSCOffset(*t.offset)
 	}
-	if err := setMSRs(cpu, kvm.MSR{Index: msrTSC, Value: t.value}); err != nil {
+	writes := []kvm.MSR{{Index: msrTSC, Value: t.value}}
+	if !t.loaded {
+		// KVM ignores a value within a second of the last. Before Linux 6.7 that includes the zero of a
+		// new vCPU, so a guest that booted in under a second would go back in time. A far value comes first.
+		writes = slices.Insert(writes, 0, kvm.MSR{Index: msrTSC, Value: t.value + 1<<40})
+	}
+	if err := setMSRs(cpu, writes...); err != nil {
 		return err
 	}
+	t.loaded = true
 	// Before Linux 5.16 this fails, and KVM itself matches up equal values written within a second.
 	if offset, err := cpu.TSCOffset(); err == nil {
 		t.offset = &offset

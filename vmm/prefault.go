@@ -3,7 +3,6 @@ package vmm
 import (
 	"math"
 
-	"github.com/torpor/torpor/internal/bitmap"
 	"github.com/torpor/torpor/kvm"
 	"github.com/torpor/torpor/memmap"
 )
@@ -13,7 +12,7 @@ func (vm *VM) CanPrefault() bool { return vm.host.preFault }
 
 // Prefault maps the pages of RAM that a paused guest is about to touch, which spares it an exit for
 // each. Those that it will write get their private copies too, and from then on count as changed.
-func (vm *VM) Prefault(touched, written bitmap.Set) error {
+func (vm *VM) Prefault(touched, written memmap.PageSet) error {
 	if !vm.CanPrefault() {
 		return nil
 	}

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/torpor/torpor/kvm"
 	"github.com/torpor/torpor/vmm/internal/acpi"
@@ -13,6 +14,11 @@ import (
 
 // stateVersion changes only when an older reader would misread a state. Fields may be added without it.
 const stateVersion = 1
+
+const (
+	cpuidRecord = 40 // sizeof(struct kvm_cpuid_entry2)
+	irqChips    = 3  // two PICs and the I/O APIC
+)
 
 // state is all of a machine but the content of its RAM and disks. It holds no descriptor and no path.
 type state struct {
@@ -63,11 +69,9 @@ func (vm *VM) State() ([]byte, error) {
 // Restore makes a machine that continues from a saved state. config.RAM must hold what it held then.
 // The guest's monotonic clock carries on from where it stopped, and its generation id is new.
 func Restore(config Config, saved []byte) (_ *VM, err error) {
-	var s state
-	if err := json.Unmarshal(saved, &s); s.Version > stateVersion {
-		return nil, fmt.Errorf("the machine's state has version %d, and this release reads up to %d", s.Version, stateVersion)
-	} else if err != nil {
-		return nil, fmt.Errorf("read the machine's state: %w", err)
+	s, err := decodeState(saved)
+	if err != nil {
+		return nil, err
 	}
 	if s.RAM != config.RAM.Size() {
 		return nil, fmt.Errorf("the machine had %d bytes of RAM, not %d", s.RAM, config.RAM.Size())
@@ -112,9 +116,31 @@ func Restore(config Config, saved []byte) (_ *VM, err error) {
 	return vm, nil
 }
 
+// decodeState refuses what would load without an error, and leave a part of the machine as at power-on.
+func decodeState(saved []byte) (*state, error) {
+	s := new(state)
+	switch err := json.Unmarshal(saved, s); {
+	case s.Version > stateVersion:
+		return nil, fmt.Errorf("the machine's state has version %d, and this release reads up to %d", s.Version, stateVersion)
+	case err != nil:
+		return nil, fmt.Errorf("read the machine's state: %w", err)
+	case len(s.IRQChips) != irqChips:
+		return nil, fmt.Errorf("the machine's state has %d interrupt controllers, not %d", len(s.IRQChips), irqChips)
+	case len(s.CPUID) == 0 || len(s.CPUID)%cpuidRecord != 0:
+		return nil, errors.New("the saved CPUID is truncated")
+	case slices.ContainsFunc(s.CPUs, func(cpu cpuState) bool { return len(cpu.MSRs)%msrRecord != 0 }):
+		return nil, errors.New("the saved MSRs are truncated")
+	}
+	for name := range s.Board.Virtio {
+		if !slices.Contains(slots[:], name) {
+			return nil, fmt.Errorf("the saved machine has a %q device, which this release lacks", name)
+		}
+	}
+	return s, nil
+}
+
 func decodeCPUID(b []byte) (t cpuid) {
-	const size = 40
-	for ; len(b) >= size; b = b[size:] {
+	for ; len(b) >= cpuidRecord; b = b[cpuidRecord:] {
 		t = append(t, kvm.CPUIDEntry{Function: le.Uint32(b), Index: le.Uint32(b[4:]), Flags: le.Uint32(b[8:]),
 			EAX: le.Uint32(b[12:]), EBX: le.Uint32(b[16:]), ECX: le.Uint32(b[20:]), EDX: le.Uint32(b[24:])})
 	}

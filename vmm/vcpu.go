@@ -105,6 +105,10 @@ func (c *vcpu) run(vm *VM) error {
 			vm.board.mmio(exit)
 		case kvm.ExitShutdown:
 			return c.fault(errors.New("the guest triple-faulted"))
+		case kvm.ExitFailEntry:
+			return c.fault(fmt.Errorf("the CPU refused to enter the guest, for reason %#x", exit.Addr))
+		case kvm.ExitInternalError:
+			return c.fault(fmt.Errorf("KVM could not carry on the guest (internal error %d)", uint32(exit.Addr)))
 		default:
 			return c.fault(fmt.Errorf("KVM stopped the guest with exit %d, detail %#x", exit.Reason, exit.Addr))
 		}

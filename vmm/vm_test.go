@@ -13,7 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/torpor/torpor/internal/bitmap"
 	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/kvm"
 	"github.com/torpor/torpor/memmap"
@@ -73,8 +72,8 @@ func (g *guest) call(c probe.Command) uint64 {
 	return answer
 }
 
-func (g *guest) changes() bitmap.Set {
-	changes := bitmap.NewChanges(g.ram.Size() / page)
+func (g *guest) changes() memmap.PageSet {
+	changes := g.ram.NewChanges()
 	if err := g.Changes(changes); err != nil {
 		g.t.Fatal(err)
 	}
@@ -131,7 +130,7 @@ func TestADiscardIsNeverReportedAfterTheWriteThatFollowedIt(t *testing.T) {
 		}()
 		zero := false
 		for rounds := 2; rounds > 0; rounds -= len(written) {
-			changes := bitmap.NewChanges(g.ram.Size() / page)
+			changes := g.ram.NewChanges()
 			if err := g.Changes(changes); err != nil {
 				t.Fatal(err)
 			}
@@ -230,9 +229,13 @@ func TestRestoreRefusesWhatItCannotContinue(t *testing.T) {
 		edit func(*state)
 		want string
 	}{
-		"newer":     {func(s *state) { s.Version++ }, "version 2"},
-		"other RAM": {func(s *state) { s.RAM *= 2 }, "bytes of RAM"},
-		"no vCPU":   {func(s *state) { s.CPUs = nil }, "1 to 8 vCPUs"},
+		"newer":       {func(s *state) { s.Version++ }, "version 2"},
+		"other RAM":   {func(s *state) { s.RAM *= 2 }, "bytes of RAM"},
+		"no vCPU":     {func(s *state) { s.CPUs = nil }, "1 to 8 vCPUs"},
+		"no I/O APIC": {func(s *state) { s.IRQChips = s.IRQChips[:2] }, "2 interrupt controllers"},
+		"short CPUID": {func(s *state) { s.CPUID = s.CPUID[1:] }, "CPUID is truncated"},
+		"short MSRs":  {func(s *state) { s.CPUs[0].MSRs = s.CPUs[0].MSRs[1:] }, "MSRs are truncated"},
+		"new device":  {func(s *state) { s.Board.Virtio["gpu"] = s.Board.Virtio["rng"] }, `"gpu" device`},
 		"feature": {func(s *state) {
 			for i, e := range decodeCPUID(s.CPUID) {
 				if e.Function == 1 {
