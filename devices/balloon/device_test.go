@@ -26,3 +26,33 @@ func TestReportedPagesAreFreed(t *testing.T) {
 		t.Errorf("a report past the end of RAM: %v", err)
 	}
 }
+
+func FuzzOnlyWhatIsReportedIsFreed(f *testing.F) {
+	f.Add(uint64(32<<20), uint32(2<<20))
+	f.Add(uint64(32<<20+1), uint32(128<<10))
+	f.Add(^uint64(0), uint32(2))
+	f.Fuzz(func(t *testing.T, addr uint64, n uint32) {
+		const ringsEnd = 1 << 20
+		addr = max(addr, ringsEnd)
+		var d *virtiotest.Driver
+		done := make(chan struct{})
+		d = virtiotest.New(t, Device{Discard: func(addr, n uint64) error {
+			defer close(done)
+			return d.Memory.Discard(addr, n)
+		}})
+		var marked []uint64
+		for _, neighbour := range []uint64{addr - 1, addr + uint64(max(n, 1))} {
+			if neighbour >= ringsEnd && d.Memory.Write([]byte{1}, neighbour) == nil {
+				marked = append(marked, neighbour)
+			}
+		}
+		d.SubmitSegments(reportingQueue, virtio.Segment{}, virtio.Segment{Addr: addr, Len: max(n, 1)})
+		<-done
+		for _, neighbour := range marked {
+			var got [1]byte
+			if err := d.Memory.Read(got[:], neighbour); err != nil || got[0] != 1 {
+				t.Errorf("the byte at %#x was freed too, or %v", neighbour, err)
+			}
+		}
+	})
+}

@@ -1,0 +1,28 @@
+package probe
+
+import (
+	"strings"
+	"testing"
+)
+
+func FuzzParsedCommandsStayInFreeRAM(f *testing.F) {
+	for _, line := range []string{"true", "gap", "fill 1024 8 1", "sum 2047 2", "rewrite 0 0", "working-set 1 0x7ffw"} {
+		f.Add(line)
+	}
+	f.Fuzz(func(t *testing.T, line string) {
+		const pages = 2048
+		c, err := Parse(strings.Fields(line), pages*PageSize)
+		if err != nil || c[0] == opWake {
+			return
+		}
+		first, n := uint64(le.Uint32(c[1:])), uint64(le.Uint32(c[5:]))
+		if n > 0 && (first < FirstPage || first+n > pages) {
+			t.Errorf("%q reaches %d pages from %d", line, n, first)
+		}
+		for list := c[13:]; len(list) > 0; list = list[4:] {
+			if page := le.Uint32(list) &^ Written; page >= pages {
+				t.Errorf("%q lists page %d", line, page)
+			}
+		}
+	})
+}
