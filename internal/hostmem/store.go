@@ -9,10 +9,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/internal/words"
 )
 
 type store struct {
@@ -63,10 +66,40 @@ func (s *store) prepare(ctx context.Context) error {
 	return t.err
 }
 
+// seal authenticates strings and integers, written as in []interface {}{"a", 1}.
+// That text is part of the stored format.
 func (s *store) seal(parts ...any) string {
+	text := []byte("[]interface {}{")
+	for i, part := range parts {
+		if i > 0 {
+			text = append(text, ", "...)
+		}
+		if str, ok := part.(string); ok {
+			text = appendQuoted(text, str)
+		} else {
+			text = fmt.Appendf(text, "%d", part)
+		}
+	}
 	mac := hmac.New(sha256.New, s.key)
-	fmt.Fprintf(mac, "%#v", parts)
+	mac.Write(append(text, '}'))
 	return hex.EncodeToString(mac.Sum(nil))
+}
+
+// appendQuoted is strconv.AppendQuote as of Unicode 15.0. That function leaves a
+// character unescaped once Go has learnt of it, which would break old seals.
+func appendQuoted(b []byte, s string) []byte {
+	b = append(b, '"')
+	add := func(quoted string) { b = append(b, quoted[1:len(quoted)-1]...) }
+	start := 0
+	for i, r := range s {
+		if !words.Known(r) {
+			add(strconv.Quote(s[start:i]))
+			add(strconv.QuoteRuneToASCII(r))
+			start = i + utf8.RuneLen(r)
+		}
+	}
+	add(strconv.Quote(s[start:]))
+	return append(b, '"')
 }
 
 // A txn runs statements. Its first failure sticks: later ones do nothing.

@@ -8,6 +8,7 @@ import (
 	"unicode"
 
 	"golang.org/x/text/unicode/norm"
+	"golang.org/x/text/unicode/rangetable"
 )
 
 // Tokenizer is the FTS5 tokenizer for text from Document. Marks count as
@@ -16,6 +17,12 @@ const Tokenizer = `porter unicode61 remove_diacritics 2 categories 'L* N* Co M*'
 
 // maxTerms bounds the cost of one query.
 const maxTerms = 64
+
+var repertoire = rangetable.Assigned("15.0.0")
+
+// Known reports whether Unicode 15.0 has a character. Stored formats know no
+// later one, or a newer Go would change what they make of the same text.
+func Known(r rune) bool { return r <= unicode.MaxASCII || unicode.Is(repertoire, r) }
 
 // Split returns the lower-case words of text. Scripts written without spaces
 // yield each character and each adjacent pair, which needs no dictionary.
@@ -28,6 +35,12 @@ func Split(text string) []string {
 			out, word = append(out, string(word)), word[:0]
 		}
 	}
+	text = strings.Map(func(r rune) rune {
+		if !Known(r) {
+			return ' '
+		}
+		return r
+	}, text)
 	for _, r := range norm.NFKC.String(text) {
 		switch {
 		case unspaced(r):

@@ -1,0 +1,70 @@
+package hostmem
+
+import (
+	"compress/gzip"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strconv"
+	"testing"
+	"unicode"
+
+	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/internal/hostmem/hostapi"
+)
+
+// The file was written by format 1, and must never be made again.
+func TestAVersion1StoreOpens(t *testing.T) {
+	f, err := os.Open("testdata/team-v1.db.gz")
+	check(t, err)
+	defer f.Close()
+	z, err := gzip.NewReader(f)
+	check(t, err)
+	db, err := io.ReadAll(z)
+	check(t, err)
+	dir := t.TempDir()
+	check(t, os.WriteFile(filepath.Join(dir, "team.db"), db, 0o600))
+	check(t, os.WriteFile(filepath.Join(dir, "config.json"), []byte(`{"key": "the key of the version 1 store"}`), 0o600))
+	host := New(dir, slog.Default())
+	defer host.Close()
+	tm := &team{t, [2]*Host{host, host}}
+
+	v, err := host.Verify(t.Context())
+	if check(t, err); v != (api.Verified{Events: 8, Records: 4, Head: "704afa8a25abcb41ae74a6b4b1b5754e8dc319c1f327403540f670a025a4d1ee"}) {
+		t.Errorf("verified %+v", v)
+	}
+	const city = "東京 \"naïve\"\u00ad\x7f 😀 \U0001FAE9 \u2FFC"
+	reader := tm.guest("r")
+	tm.same(reader.read(hostapi.Read{}), city)
+	tm.same(reader.read(hostapi.Read{Query: "東京"}), city)
+	tm.same(reader.read(hostapi.Read{Query: "where", Embedding: hostapi.Embedding{Model: "m", Vector: []float32{1, 1}}}), city)
+	tm.same(reader.read(hostapi.Read{Key: "city", Version: 1}), "Paris")
+	tm.same(reader.read(hostapi.Read{Key: "task", Checkpoint: true}), `{"step": 3}`)
+	tm.same(reader.notices(0), "team:good2@good2/spam \U0001FAE9")
+	_, err = tm.guest("good").try(api.Record{Text: "again", Source: "spam \U0001FAE9"})
+	tm.is(err, api.ErrRevoked)
+}
+
+// The digest is that of strconv.Quote in Go 1.26.
+func TestSealsQuoteEveryCharacterAsFormat1Did(t *testing.T) {
+	var all []rune
+	for r := range unicode.MaxRune + 1 {
+		all = append(all, r)
+	}
+	const want = "16f333d02236ce1d905c3b6a9c70e63193a90125d6e5d1f2aee5f83bef3f5a0a"
+	if got := fmt.Sprintf("%x", sha256.Sum256(appendQuoted(nil, string(all)+"\xff\xe6\x9d"))); got != want {
+		t.Errorf("the digest is %s, want %s", got, want)
+	}
+}
+
+func FuzzQuoted(f *testing.F) {
+	f.Add("a\"\\\xf0\U0001FAE9\xff東")
+	f.Fuzz(func(t *testing.T, s string) {
+		if back, err := strconv.Unquote(string(appendQuoted(nil, s))); back != s || err != nil {
+			t.Errorf("%q comes back as %q, %v", s, back, err)
+		}
+	})
+}
