@@ -183,7 +183,11 @@ type backend interface {
 type remote struct{ *memhttp.Client }
 
 func (r remote) call(ctx context.Context, token, op string, in, out any) error {
-	return r.Call(ctx, http.MethodPost, "/v1/"+op, token, in, out)
+	err := r.Call(ctx, http.MethodPost, "/v1/"+op, token, in, out)
+	if _, answered := errors.AsType[*api.Error](err); answered || err == nil || ctx.Err() != nil {
+		return err
+	}
+	return api.ErrUnavailable.Errorf("no answer from the server: %v", err)
 }
 
 // local goes through JSON too, so that it behaves exactly as a server does.

@@ -1,8 +1,10 @@
 package agentmem
 
 import (
+	"cmp"
 	"context"
 	"io"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/torpor/torpor/agentmem/api"
@@ -18,7 +20,11 @@ type Client struct {
 func (c *Client) Close() error { return c.backend.Close() }
 
 // As returns a client of the same store that acts under a session's token.
-func (c *Client) As(s api.Session) *Client { return &Client{c.backend, s.Token} }
+// If s has none, every call is denied.
+func (c *Client) As(s api.Session) *Client {
+	// An empty token would be the owner's.
+	return &Client{c.backend, cmp.Or(strings.TrimSpace(s.Token), "none")}
+}
 
 // InSession reports whether the client acts under a token.
 func (c *Client) InSession() bool { return c.token != "" }

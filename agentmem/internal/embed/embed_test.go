@@ -2,6 +2,7 @@ package embed
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -83,6 +84,13 @@ func TestInstallKeepsTheOldModelUntilTheNewOneWorks(t *testing.T) {
 	}
 	if left, _ := os.ReadDir(store); len(left) != 2 {
 		t.Errorf("the store holds %v, want one model and its link", left)
+	}
+
+	if err := errors.Join(source.Close(), source.Close()); err != nil {
+		t.Error(err)
+	}
+	if _, _, err := source.Embed(t.Context(), []string{"dog"}); !errors.Is(err, os.ErrClosed) {
+		t.Errorf("embedding after Close: %v", err)
 	}
 }
 

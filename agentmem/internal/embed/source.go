@@ -38,6 +38,7 @@ type Source struct {
 	mu     sync.Mutex
 	id     string // guarded by mu
 	loaded *model // guarded by mu
+	closed bool   // guarded by mu
 	// The endpoint that answered last, and the length of its vectors.
 	answered   openai.Endpoint // guarded by mu
 	dimensions int             // guarded by mu
@@ -134,6 +135,9 @@ func (s *Source) local(ctx context.Context, id string, texts []string) ([][]floa
 }
 
 func (s *Source) load(id string) error {
+	if s.closed {
+		return os.ErrClosed
+	}
 	if s.id == id {
 		return nil
 	}
@@ -146,8 +150,14 @@ func (s *Source) load(id string) error {
 	return old.close()
 }
 
-// Close releases the model. No call may be running.
-func (s *Source) Close() error { return s.loaded.close() }
+// Close releases the model. Its weights are unmapped, so later calls must not reach it.
+func (s *Source) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	loaded := s.loaded
+	s.loaded, s.closed = nil, true
+	return loaded.close()
+}
 
 func normalize(v []float32) error {
 	var square float64

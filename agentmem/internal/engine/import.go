@@ -107,6 +107,9 @@ func parseLine(line []byte) (m api.Memory, err error) {
 		}
 		m.ID = n.String()
 	}
+	if m.Time.IsZero() {
+		m.Time = m.Provenance.Time
+	}
 	m.Source = cmp.Or(m.Source, m.Provenance.Source)
 	for _, label := range append(m.Provenance.Origins, m.Provenance.DerivedFrom...) {
 		if err := hostapi.CheckLabel("origin", label); err != nil {
@@ -151,9 +154,6 @@ func (e *Engine) importLine(tx ledger.Tx, a *actor, line []byte) (fresh bool, er
 	p.DerivedFrom = ledger.Union(p.DerivedFrom, claimed.DerivedFrom)
 	if len(p.Origins) > api.MaxOrigins || len(p.DerivedFrom) > api.MaxOrigins {
 		return false, errOrigins
-	}
-	if m.Time.IsZero() {
-		m.Time = claimed.Time
 	}
 	_, fresh, err = e.store(tx, m)
 	return fresh, err

@@ -155,8 +155,11 @@ func TestImportNamesWhatIsWrong(t *testing.T) {
 		`{"content": "a"}`:                   `"text" is missing`,
 		`{"text": "a", "importance": "0.8"}`: `"importance" cannot be a JSON string`,
 		`{"text": "a", "time": 1715194800}`:  `"time" cannot be a JSON number`,
-		`{"text": "a", "time": "2024-05-08T19:00:00"}`: "with its zone",
-		`{"text": "a", "time": "01/02/2024"}`:          "01/02/2024",
+		`{"text": "a", "time": "2024-05-08T19:00:00"}`:                       "with its zone",
+		`{"text": "a", "time": "01/02/2024"}`:                                "01/02/2024",
+		`{"text": "a", "time": "0000-01-01"}`:                                "out of range",
+		`{"text": "a", "time": "2024-05-08T19:00:00+24:00"}`:                 "out of range",
+		`{"text": "a", "provenance": {"time": "2024-05-08T19:00:00+24:00"}}`: "out of range",
 	} {
 		_, err := parseLine([]byte(line))
 		wantErr(t, err, api.ErrInvalid, mention)

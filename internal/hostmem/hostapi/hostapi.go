@@ -12,6 +12,7 @@ import (
 	"math"
 	"regexp"
 	"strings"
+	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -117,6 +118,10 @@ func CheckRecord(r *api.Record) error {
 		return api.ErrInvalid.Errorf("the importance is %v; it must lie between 0 and 1", r.Importance)
 	case len(r.DerivedFrom) > api.MaxResults:
 		return api.ErrTooLarge.Errorf("derived from %d records; the limit is %d", len(r.DerivedFrom), api.MaxResults)
+	}
+	// JSON reads times that it will not write, and Python has no year 0.
+	if _, err := r.Time.MarshalJSON(); err != nil || r.Time.Year() < 1 {
+		return api.ErrInvalid.Errorf("the year or the zone of the time %s is out of range", r.Time.Format(time.RFC3339))
 	}
 	labels := [][2]string{{"id", r.ID}, {"key", r.Key}, {"speaker", r.Speaker}, {"thread", r.Thread}, {"source", r.Source}}
 	for _, id := range r.DerivedFrom {
