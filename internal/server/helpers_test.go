@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/getkin/kin-openapi/openapi3"
 	"github.com/getkin/kin-openapi/openapi3filter"
@@ -58,7 +59,7 @@ func serve(t *testing.T, home *sandbox.Home, policy serveconf.Policy) *client {
 	ctx, cancel := context.WithCancel(context.Background())
 	var serving sync.WaitGroup
 	serving.Go(func() {
-		if err := Serve(ctx, l, Config{Home: home, Policy: policy, Token: testToken, Log: slog.New(slog.NewTextHandler(t.Output(), nil))}); err != nil {
+		if err := Serve(ctx, l, Config{Home: home, Policy: policy, Token: testToken, drain: 100 * time.Millisecond, Log: slog.New(slog.NewTextHandler(t.Output(), nil))}); err != nil {
 			t.Error(err)
 		}
 	})

@@ -6,6 +6,10 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptrace"
 	"slices"
 	"strings"
 	"sync"
@@ -201,6 +205,42 @@ func TestNoRequestIsLostToASuspend(t *testing.T) {
 		})
 	}
 	clients.Wait()
+}
+
+// Closing the request would look like its client hanging up, and kill the command.
+func TestStoppingLeavesAnOpenCommandRunning(t *testing.T) {
+	home := probeHome(t)
+	c := serve(t, home, serveconf.Policy{})
+	c.create("a")
+	want, pid := c.exec("a", "sum 2000 10"), c.info("a").PID
+
+	// Every command of the probe guest is brief, unless its VM stands still.
+	must(t, syscall.Kill(pid, syscall.SIGSTOP))
+	ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{Got100Continue: func() {
+		go func() { // The handler has begun.
+			c.stop()
+			if conn, err := net.Dial("tcp", c.addr); err == nil {
+				conn.Close()
+				t.Error("a server that has stopped still listens")
+			}
+			syscall.Kill(pid, syscall.SIGCONT)
+		}()
+	}})
+	request, err := http.NewRequestWithContext(ctx, "POST", "http://"+c.addr+"/v1/sandboxes/a/exec", strings.NewReader(`{"args":["sum","2000","10"]}`))
+	must(t, err)
+	request.Header = http.Header{"Authorization": {"Bearer " + testToken}, "Expect": {"100-continue"}}
+	response, err := http.DefaultClient.Do(request)
+	must(t, err)
+	defer response.Body.Close()
+	got, err := io.ReadAll(response.Body)
+	must(t, err)
+	if output, _ := json.Marshal(event{Stdout: []byte(want)}); string(got) != string(output)+"\n{\"exit_code\":0}\n" {
+		t.Errorf("the stream was %s, want the output %q and its end", got, want)
+	}
+
+	if info := serve(t, home, serveconf.Policy{}).info("a"); info.PID != pid {
+		t.Errorf("the next server finds %+v, want process %d", info, pid)
+	}
 }
 
 func TestPeriodicSnapshotsAndRestart(t *testing.T) {

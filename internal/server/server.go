@@ -5,6 +5,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/subtle"
@@ -39,6 +40,8 @@ type Config struct {
 	// Token, if set, must come with every request. A listener that is not a Unix socket requires one.
 	Token string
 	Log   *slog.Logger
+
+	drain time.Duration // in place of drainTimeout, for tests
 }
 
 type server struct {
@@ -68,7 +71,7 @@ func Serve(ctx context.Context, l net.Listener, config Config) error {
 	}
 	background.Go(func() {
 		<-ctx.Done()
-		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
+		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), cmp.Or(config.drain, drainTimeout))
 		defer cancel()
 		// Closing what is left would look like clients hanging up, which kills their commands.
 		_ = httpServer.Shutdown(drain)
