@@ -1,4 +1,4 @@
-.PHONY: test-python test-backends bench-agentmem
+.PHONY: test-python test-backends bench-agentmem wheel
 
 venv := $(abspath $(BUILD))/venv
 
@@ -24,3 +24,9 @@ test-backends: ## Test team memory on real PostgreSQL and Valkey servers
 
 bench-agentmem: $(BUILD)/bin/agentmem ## Measure agentmem; LOCOMO=FILE adds the recall evaluation
 	go run ./agentmem/internal/bench -program $(BUILD)/bin/agentmem -locomo '$(LOCOMO)' -model '$(MODEL)' $(if $(MEMORIES),-memories $(MEMORIES))
+
+# Apart from the tests' environment, which takes far longer to fill.
+wheel: ## Build the Python package's wheel into dist/
+	@python3 -c 'import ensurepip' 2>/dev/null || scripts/need python3-venv
+	python3 -m venv $(BUILD)/wheel-venv
+	$(BUILD)/wheel-venv/bin/pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist ./sdk/python

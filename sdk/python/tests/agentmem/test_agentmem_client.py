@@ -41,6 +41,13 @@ def test_quarantine_promotion_and_revocation(memory):
         background.remember("again", source="feed")
 
 
+def test_a_token_may_come_from_a_file(memory, folder):
+    line = memory.session("background", uid=1000).token + "\r\n"
+    assert Client(folder / "agentmem.sock", token=line).remember("x").trust == "quarantined"
+    with pytest.raises(Denied):
+        Client(folder / "agentmem.sock", token="\n").remember("x")
+
+
 def test_failures_name_their_cause(memory, tmp_path):
     with pytest.raises(Invalid, match="limit"):
         memory.remember("x" * 70_000)

@@ -7,11 +7,11 @@ import http.client
 import json
 import logging
 import os
-import socket
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
+from .._unix import UnixConnection
 from ._types import ERRORS, AgentmemError, Context, Kind, Memory, Unavailable, Written, parse
 
 _log = logging.getLogger("torpor.agentmem")
@@ -21,26 +21,9 @@ def _default_socket() -> str:
     if path := os.environ.get("AGENTMEM_SOCKET"):
         return path
     folder = os.environ.get("AGENTMEM_DIR")
-    if folder and folder != "/var/lib/agentmem":
+    if folder and not (folder == "/var/lib/agentmem" and os.path.isdir("/run/torpor")):
         return os.path.join(folder, "agentmem.sock")
     return "/run/agentmem.sock"
-
-
-class _Connection(http.client.HTTPConnection):
-    def __init__(self, path: str, timeout: float | None) -> None:
-        super().__init__("agentmem", timeout=timeout)
-        self._path = path
-
-    def connect(self) -> None:
-        self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.settimeout(self.timeout)
-        # Through its folder's descriptor, a path of any length fits a socket address.
-        folder, name = os.path.split(os.path.abspath(self._path))
-        descriptor = os.open(folder, os.O_PATH)
-        try:
-            self.sock.connect(f"/proc/self/fd/{descriptor}/{name}")
-        finally:
-            os.close(descriptor)
 
 
 class Client:
@@ -63,12 +46,12 @@ class Client:
 
     def _call(self, operation: str, **request: Any) -> Any:
         body = json.dumps({k: v for k, v in request.items() if v is not None}, ensure_ascii=False)
-        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        headers = {"Authorization": f"Bearer {self.token.strip()}"} if self.token else {}
         try:
-            with contextlib.closing(_Connection(self._path, self._timeout)) as connection:
+            with contextlib.closing(UnixConnection(self._path, self._timeout)) as connection:
                 connection.connect()
                 # A server that refuses a request unread has still sent its reason.
-                with contextlib.suppress(BrokenPipeError):
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
                     connection.request("POST", f"/v1/{operation}", body.encode(), headers)
                 response = connection.getresponse()
                 reply = json.load(response)
@@ -93,10 +76,17 @@ class Client:
         return int(self._call(operation, **request)["count"])
 
     def session(
-        self, kind: Literal["foreground", "background"], *, principal: str | None = None
+        self,
+        kind: Literal["foreground", "background"],
+        *,
+        principal: str | None = None,
+        uid: int | None = None,
     ) -> Client:
-        """Open a session, and return a client that acts under its token."""
-        opened = self._call("session", kind=kind, principal=principal)
+        """Open a session, and return a client that acts under its token.
+
+        `uid` names another user in whose hands a foreground token is foreground.
+        """
+        opened = self._call("session", kind=kind, principal=principal, uid=uid)
         return Client(self._path, token=opened["token"], timeout=self._timeout)
 
     def taint(self, source: str) -> None:

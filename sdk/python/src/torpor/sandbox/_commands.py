@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import codecs
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,8 +33,12 @@ class CommandExitError(SandboxError):
     def __init__(self, result: CommandResult) -> None:
         what = "timed out" if result.timed_out else f"exited with {result.exit_code}"
         super().__init__(f"command {what}: {result.stderr[-1000:].strip()}")
+        self._result = result
         self.timed_out = result.timed_out
         self.stdout, self.stderr, self.exit_code = result.stdout, result.stderr, result.exit_code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._result,)
 
 
 @dataclass(frozen=True)
@@ -91,8 +96,8 @@ class CommandHandle:
         check: bool = True,
     ) -> CommandResult:
         """Replay the process's output from its start, and follow it to the end."""
-        events = self._transport.stream("GET", self._path + "/output")
-        return _collect(events, on_stdout, on_stderr, check)
+        with contextlib.closing(self._transport.stream("GET", self._path + "/output")) as events:
+            return _collect(events, on_stdout, on_stderr, check)
 
     def kill(self) -> None:
         """End the process with SIGKILL."""
@@ -166,7 +171,9 @@ class Commands:
         if background:
             return self.connect(self._transport.call("POST", self._path + "/processes", body)["id"])
         events = self._transport.stream("POST", self._path + "/exec", body)
-        return _collect(events, on_stdout, on_stderr, check)
+        # Hanging up kills the command, and must not wait until a listener's traceback is dropped.
+        with contextlib.closing(events):
+            return _collect(events, on_stdout, on_stderr, check)
 
     def connect(self, id: str) -> CommandHandle:
         """Return a handle on a process that is already there."""

@@ -7,12 +7,13 @@ import http.client
 import json
 import os
 import re
-import socket
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
+
+from .._unix import UnixConnection
 
 
 class SandboxError(Exception):
@@ -47,21 +48,6 @@ def segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E")
 
 
-class _UnixConnection(http.client.HTTPConnection):
-    def __init__(self, path: str) -> None:
-        super().__init__("localhost")
-        self._path = Path(path)
-
-    def connect(self) -> None:
-        self.sock = socket.socket(socket.AF_UNIX)
-        # A socket's path may have only 107 bytes, and a home's may have more.
-        folder = os.open(self._path.parent, os.O_PATH)
-        try:
-            self.sock.connect(f"/proc/self/fd/{folder}/{self._path.name}")
-        finally:
-            os.close(folder)
-
-
 def _default_socket() -> str:
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
     return str(Path(os.environ.get("VMMCTL_HOME") or Path(data, "torpor"), "serve.sock"))
@@ -89,13 +75,13 @@ class Transport:
             return http.client.HTTPSConnection(url.netloc)
         if re.fullmatch(r"[^/]+:\d+", self.server):  # as it was given to --listen
             return http.client.HTTPConnection(self.server)
-        return _UnixConnection(self.server.removeprefix("unix:"))
+        return UnixConnection(self.server.removeprefix("unix:"))
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
             raise SandboxError(f"no answer from vmmctl serve at {self.server}: {error}") from error
 
     @contextlib.contextmanager
@@ -119,9 +105,10 @@ class Transport:
             return response.read()
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        return json.loads(self.fetch(method, path, body) or "null")
+        with self._open(method, path, body) as response:
+            return json.loads(response.read() or "null")
 
-    def stream(self, method: str, path: str, body: object = None) -> Iterator[dict[str, Any]]:
+    def stream(self, method: str, path: str, body: object = None) -> Generator[Any, None, None]:
         with self._open(method, path, body) as response:
             for line in response:
                 yield json.loads(line)
