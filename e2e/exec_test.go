@@ -87,7 +87,8 @@ func TestExec(t *testing.T) {
 			_, err := s.Exec(t.Context(), cmd)
 			if err == nil || !strings.Contains(err.Error(), want) ||
 				errors.Is(err, sandbox.ErrCommandNotFound) != (want == "command not found") ||
-				errors.Is(err, sandbox.ErrNotExecutable) != (want == "permission denied") {
+				errors.Is(err, sandbox.ErrNotExecutable) != (want == "permission denied") ||
+				errors.Is(err, sandbox.ErrInvalid) != (cmd.User != "") {
 				t.Errorf("got %v, want %s", err, want)
 			}
 		}
@@ -103,14 +104,14 @@ func TestExec(t *testing.T) {
 
 	t.Run("terminal", func(t *testing.T) {
 		var screen strings.Builder
-		sizes := make(chan sandbox.Size, 1)
+		sizes := make(chan sandbox.TerminalSize, 1)
 		keys, keyboard := io.Pipe()
 		defer keyboard.Close()
-		exit := run(t, sandbox.Command{Args: []string{tool, "terminal"}, User: "4242", Terminal: &sandbox.Size{Rows: 30, Cols: 100},
+		exit := run(t, sandbox.Command{Args: []string{tool, "terminal"}, User: "4242", Terminal: &sandbox.TerminalSize{Rows: 30, Cols: 100},
 			Streams: sandbox.Streams{Stdin: keys, Resize: sizes, Stdout: writerFunc(func(p []byte) {
 				switch screen.Write(p); screen.String() {
 				case "30x100\r\n":
-					sizes <- sandbox.Size{Rows: 50, Cols: 132}
+					sizes <- sandbox.TerminalSize{Rows: 50, Cols: 132}
 				case "30x100\r\n50x132\r\n":
 					keyboard.Write([]byte{'C' - '@'})
 				}

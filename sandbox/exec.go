@@ -25,19 +25,20 @@ var (
 type Command struct {
 	Args []string
 	// Env holds NAME=VALUE. It, Dir and User (NAME or UID, with an optional :GROUP) default to the template's.
+	// A Dir or a User that the guest cannot use is ErrInvalid.
 	Env       []string
 	Dir, User string
 	// Timeout kills the command's process group after this much of the guest's running time.
 	Timeout time.Duration
 	// Terminal, if set, gives the command a terminal of that size, with Stdout as its only output.
-	Terminal *Size
+	Terminal *TerminalSize
 	// OpenStdin gives a command that Start starts an input, which a later Attach can feed.
 	OpenStdin bool
 	Streams
 }
 
-// Size is the size of a terminal.
-type Size = wire.Size
+// TerminalSize has the fields Rows and Cols.
+type TerminalSize = wire.Size
 
 // Streams connect a caller to a command. Every field is optional.
 type Streams struct {
@@ -47,7 +48,7 @@ type Streams struct {
 	Offset uint64
 	// OnGap is told, in its place in the output, of bytes that the guest no longer holds.
 	OnGap   func(lost uint64)
-	Resize  <-chan Size
+	Resize  <-chan TerminalSize
 	Signals <-chan syscall.Signal
 }
 
@@ -102,7 +103,15 @@ func (s *Sandbox) exec(ctx context.Context, cmd Command, w waking) (Exit, error)
 		return Exit{}, s.execProbe(ctx, cmd, w)
 	}
 	exit, err := s.agent(w).Run(ctx, spec, agent.Streams(cmd.Streams))
-	return Exit(exit), err
+	return Exit(exit), blameCaller(err)
+}
+
+// blameCaller makes ErrInvalid of a user or a folder that the guest refused.
+func blameCaller(err error) error {
+	if errors.Is(err, wire.ErrBadUser) || errors.Is(err, wire.ErrBadDir) {
+		return invalid{err}
+	}
+	return err
 }
 
 // execProbe prints the probe guest's answer, for the commands that have one.
@@ -145,7 +154,8 @@ func (s *Sandbox) Start(ctx context.Context, cmd Command) (id string, err error)
 		return "", err
 	}
 	spec.Detached, spec.Stdin = true, cmd.OpenStdin
-	return s.agent(alwaysWake).Start(ctx, spec)
+	id, err = s.agent(alwaysWake).Start(ctx, spec)
+	return id, blameCaller(err)
 }
 
 // Attach replays a command's output from streams.Offset and follows it, through any number of

@@ -6,7 +6,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/torpor/torpor/internal/wire"
 	"github.com/torpor/torpor/sandbox"
 )
 
@@ -72,7 +71,7 @@ func (a *app) startDetached(ctx context.Context, s *sandbox.Sandbox, cmd sandbox
 // neverStarted reports whether err refused a command, so that nothing can have
 // been done in a new sandbox that is worth keeping.
 func neverStarted(err error) bool {
-	for _, refusal := range []error{sandbox.ErrCommandNotFound, sandbox.ErrNotExecutable, sandbox.ErrInvalid, wire.ErrBadUser, wire.ErrBadDir} {
+	for _, refusal := range []error{sandbox.ErrCommandNotFound, sandbox.ErrNotExecutable, sandbox.ErrInvalid} {
 		if errors.Is(err, refusal) {
 			return true
 		}

@@ -11,13 +11,13 @@ import (
 )
 
 // terminalSize is that of the user's terminal, or a usual one if there is none.
-func terminalSize() sandbox.Size {
+func terminalSize() sandbox.TerminalSize {
 	for _, fd := range []int{unix.Stdout, unix.Stdin} {
 		if size, err := unix.IoctlGetWinsize(fd, unix.TIOCGWINSZ); err == nil && size.Row > 0 {
-			return sandbox.Size{Rows: size.Row, Cols: size.Col}
+			return sandbox.TerminalSize{Rows: size.Row, Cols: size.Col}
 		}
 	}
-	return sandbox.Size{Rows: 24, Cols: 80}
+	return sandbox.TerminalSize{Rows: 24, Cols: 80}
 }
 
 // lendTerminal lets a guest's terminal stand in for the user's until restore is
@@ -31,7 +31,7 @@ func lendTerminal(streams *sandbox.Streams, typed func()) (restore func(), err e
 		}
 		streams.Stdin = keyboard{typed}
 	}
-	changed, sizes, done := make(chan os.Signal, 1), make(chan sandbox.Size), make(chan struct{})
+	changed, sizes, done := make(chan os.Signal, 1), make(chan sandbox.TerminalSize), make(chan struct{})
 	changed <- unix.SIGWINCH // it may differ already from that of a command being attached to
 	signal.Notify(changed, unix.SIGWINCH)
 	streams.Resize = sizes

@@ -36,7 +36,7 @@ var statuses = []struct {
 	status int
 	causes []error
 }{
-	{http.StatusBadRequest, []error{sandbox.ErrInvalid, wire.ErrBadUser, wire.ErrBadDir}},
+	{http.StatusBadRequest, []error{sandbox.ErrInvalid}},
 	{http.StatusNotFound, []error{sandbox.ErrNotFound, snapshot.ErrNotFound, template.ErrNotFound, sandbox.ErrNoProcess, wire.ErrNoFile}},
 	{http.StatusRequestTimeout, []error{os.ErrDeadlineExceeded, context.Canceled}},
 	{http.StatusConflict, []error{sandbox.ErrExists, sandbox.ErrCrashed, syscall.EADDRINUSE}},
