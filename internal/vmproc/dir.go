@@ -145,22 +145,11 @@ func (d Dir) await(ctx context.Context, kill bool) error {
 		if err != nil || !status.Running {
 			return err
 		}
-		if status.foreign {
-			if kill {
-				return errors.New("the VM's process is in another PID namespace: end it from the container that started it")
-			}
-		} else if fd, err := unix.PidfdOpen(status.PID, unix.PIDFD_NONBLOCK); err == nil {
-			process := os.NewFile(uintptr(fd), "VM process")
-			// If the lock is still held, the id had not been reused when it was opened.
-			if again, _ := d.Status(); again == status {
-				if kill {
-					err = unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0)
-				}
-				if err == nil || err == unix.ESRCH {
-					err = waitReadable(ctx, process)
-				}
-			}
-			if err = errors.Join(err, process.Close()); err != nil {
+		if status.foreign && kill {
+			return errors.New("the VM's process is in another PID namespace: end it from the container that started it")
+		}
+		if !status.foreign && status.PID != 0 { // a new process has yet to write its id
+			if err := d.awaitProcess(ctx, status, kill); err != nil {
 				return err
 			}
 			if status, err = d.Status(); err != nil || !status.Running {
@@ -173,6 +162,34 @@ func (d Dir) await(ctx context.Context, kill bool) error {
 		case <-time.After(pause):
 		}
 	}
+}
+
+// awaitProcess returns when the process that status names is no longer the folder's.
+func (d Dir) awaitProcess(ctx context.Context, status Status, kill bool) error {
+	fd, err := unix.PidfdOpen(status.PID, 0)
+	if err == unix.ESRCH || err == unix.EINVAL || err == unix.ENOENT { // its id is free, or a thread has it by now
+		return nil
+	} else if err != nil {
+		return os.NewSyscallError("pidfd_open", err)
+	}
+	process := pollable(fd)
+	defer process.Close()
+	// If the lock is still held, the id had not been reused when it was opened.
+	if again, err := d.Status(); err != nil || again != status {
+		return err
+	}
+	if kill {
+		if err := unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0); err != nil && err != unix.ESRCH {
+			return os.NewSyscallError("pidfd_send_signal", err)
+		}
+	}
+	return waitReadable(ctx, process)
+}
+
+// pollable wraps a pidfd for waitReadable, which reports it if that has failed.
+func pollable(pidfd int) *os.File {
+	_ = unix.SetNonblock(pidfd, true)
+	return os.NewFile(uintptr(pidfd), "VM process")
 }
 
 // waitReadable parks on a non-blocking file, which takes no thread.

@@ -121,8 +121,7 @@ func environment(cpus int) []string {
 // reap collects a child when it ends, without holding a thread until then: a scheduler has thousands.
 func reap(pid, pidfd int) {
 	if pidfd >= 0 {
-		_ = unix.SetNonblock(pidfd, true)
-		process := os.NewFile(uintptr(pidfd), "VM process")
+		process := pollable(pidfd)
 		defer process.Close()
 		_ = waitReadable(context.Background(), process) // if it fails, Wait4 does the waiting
 	}
