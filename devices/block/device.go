@@ -1,5 +1,8 @@
 // Package block is a virtio block device (section 5.2). Each request is finished
 // before the next is taken, so it has no state of its own.
+//
+// A request for which the host has no room stays in the queue until it has. An I/O error
+// would make the guest drop pages that it had yet to write, and give up its filesystem.
 package block
 
 import (
@@ -7,6 +10,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"syscall"
+	"time"
 
 	"github.com/torpor/torpor/devices/virtio"
 )
@@ -23,6 +28,8 @@ const (
 	maxSegments    = 126
 	maxSegmentSize = 256 << 10
 	maxDiscard     = 1 << 30
+	// retryAfter is how long a request waits for room before it is tried again.
+	retryAfter = 250 * time.Millisecond
 
 	featureSizeMax  = 1 << 1
 	featureSegMax   = 1 << 2
@@ -48,7 +55,7 @@ type Disk interface {
 	Size() int64
 }
 
-// WritableDisk is a disk that the guest may change.
+// WritableDisk is a disk that the guest may change. A call that fails with ENOSPC or EDQUOT is made again later.
 type WritableDisk interface {
 	Disk
 	io.WriterAt
@@ -61,6 +68,7 @@ type WritableDisk interface {
 var (
 	errBadRequest  = errors.New("bad request")
 	errUnsupported = errors.New("unsupported request")
+	errNoRoom      = errors.New("no room")
 )
 
 // Device serves one disk, which is writable if it is a WritableDisk.
@@ -69,10 +77,12 @@ type Device struct {
 	disk   Disk
 	failed func(error)
 	buffer []byte
+	kick   func()
+	retry  *time.Timer // set while a request waits for room
 }
 
 // New returns a device that the guest can find by its serial number.
-// failed hears of each error of the disk itself, which the guest sees as an I/O error.
+// failed hears of each error of the disk itself, and once of each wait for room.
 func New(serial string, disk Disk, failed func(error)) *Device {
 	return &Device{serial: serial, disk: disk, failed: failed}
 }
@@ -96,15 +106,20 @@ func (d *Device) Info() virtio.Info {
 	return virtio.Info{Type: 2, Features: features, Queues: 1, Config: config}
 }
 
+// SetKick implements virtio.Waker.
+func (d *Device) SetKick(kick func()) { d.kick = kick }
+
 // Process implements virtio.Device.
 func (d *Device) Process(queues []*virtio.Queue) error {
-	return queues[0].Drain(func(c *virtio.Chain) error {
+	err := queues[0].Drain(func(c *virtio.Chain) error {
 		var header [16]byte
 		if _, err := io.ReadFull(c, header[:]); err != nil || c.Writable() == 0 {
 			return errors.New("block request has no header or no status byte")
 		}
 		status := []byte{statusOK}
 		switch err := d.serve(c, binary.LittleEndian.Uint32(header[:]), binary.LittleEndian.Uint64(header[8:])); {
+		case errors.Is(err, errNoRoom):
+			return err
 		case errors.Is(err, errUnsupported):
 			status[0] = statusUnsupported
 		case err != nil:
@@ -114,6 +129,16 @@ func (d *Device) Process(queues []*virtio.Queue) error {
 		_, err := c.Write(status)
 		return err
 	})
+	if !errors.Is(err, errNoRoom) {
+		d.retry = nil
+		return err
+	}
+	queues[0].Unpop()
+	if d.retry != nil {
+		d.retry.Stop()
+	}
+	d.retry = time.AfterFunc(retryAfter, d.kick)
+	return nil
 }
 
 func (d *Device) serve(c *virtio.Chain, kind uint32, sector uint64) error {
@@ -197,7 +222,12 @@ func (d *Device) chunks(sector uint64, n int, move func(p []byte, off int64) err
 }
 
 func (d *Device) report(err error) error {
-	if err != nil {
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		if d.retry == nil {
+			d.failed(fmt.Errorf("disk %q waits for room on the host: %w", d.serial, err))
+		}
+		return errNoRoom
+	} else if err != nil {
 		d.failed(fmt.Errorf("disk %q: %w", d.serial, err))
 	}
 	return err

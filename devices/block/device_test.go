@@ -4,8 +4,11 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"sync/atomic"
+	"syscall"
 	"testing"
 
+	"github.com/torpor/torpor/devices/virtio"
 	"github.com/torpor/torpor/internal/virtiotest"
 )
 
@@ -78,6 +81,39 @@ func TestRequests(t *testing.T) {
 	disk.err = errors.New("damaged")
 	if out := d.Call(0, request(typeRead, 0), Size+1); out[Size] != statusIOError || !errors.Is(errors.Join(failures...), disk.err) {
 		t.Errorf("a failed read gave status %d and %v", out[Size], failures)
+	}
+}
+
+// fullDisk refuses so many writes, each after its first block.
+type fullDisk struct {
+	*memoryDisk
+	refusals atomic.Int32
+}
+
+func (f *fullDisk) WriteAt(p []byte, off int64) (int, error) {
+	if f.refusals.Add(-1) < 0 {
+		return f.memoryDisk.WriteAt(p, off)
+	}
+	n, _ := f.memoryDisk.WriteAt(p[:Size], off)
+	return n, syscall.ENOSPC
+}
+
+func TestAWriteWaitsForRoom(t *testing.T) {
+	for _, restored := range []bool{false, true} {
+		disk, warnings := &fullDisk{memoryDisk: &memoryDisk{data: make([]byte, diskSize)}}, make(chan error, 9)
+		disk.refusals.Store(2)
+		device := func() virtio.Device { return New("disk", disk, func(err error) { warnings <- err }) }
+		d, data := virtiotest.New(t, device()), bytes.Repeat([]byte{7}, 3*Size)
+		d.Submit(0, request(typeWrite, 0, data...), 1)
+		if err := <-warnings; !errors.Is(err, syscall.ENOSPC) {
+			t.Errorf("the warning is %v", err)
+		}
+		if restored {
+			d.Restore(device)
+		}
+		if status := d.Wait(0)[0]; status != statusOK || !bytes.HasPrefix(disk.data, data) || !restored && len(warnings) > 0 {
+			t.Errorf("restored %v: status %d and %d more warnings; or wrong data", restored, status, len(warnings))
+		}
 	}
 }
 

@@ -227,7 +227,8 @@ func (l *Layer) ask(name string, call func(fd int) error) error {
 	defer l.mu.Unlock()
 	if l.failed == nil {
 		if err := call(int(l.file.Fd())); err != nil {
-			l.failed = fmt.Errorf("the host lost writes to the sandbox's disk: %w", os.NewSyscallError(name, err))
+			// Not wrapped: an ENOSPC would invite the caller to wait for room, which brings nothing back.
+			l.failed = fmt.Errorf("the host lost writes to the sandbox's disk: %s: %v", name, err)
 		}
 	}
 	return l.failed
