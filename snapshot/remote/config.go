@@ -121,6 +121,9 @@ func (c Config) bucket() (bucket.Bucket, string, error) {
 			return b, strings.TrimSuffix(clean.String(), "/"), err
 		}
 	}
+	if strings.Contains(c.URL, "@") { // not quoted, since it may hold a secret
+		return nil, "", errors.New("bad remote: want s3://BUCKET/PREFIX or file:///DIR, with no credentials in it")
+	}
 	return nil, "", fmt.Errorf("bad remote %q: want s3://BUCKET/PREFIX or file:///DIR", c.URL)
 }
 

@@ -252,6 +252,11 @@ func TestConfig(t *testing.T) {
 			t.Errorf("Open(%q) = %v, %v; want %q", url, r, err, want)
 		}
 	}
+	for _, c := range []Config{{URL: "s3://u:se/cret@bucket"}, {URL: "s3://bucket", Endpoint: "http://u:secret@127.0.0.1:1/x"}} {
+		if _, err := Open(c); err == nil || strings.Contains(err.Error(), "cret") {
+			t.Errorf("with a password in %+v: %v", c, err)
+		}
+	}
 	file := filepath.Join(t.TempDir(), "key")
 	t.Setenv("VMMCTL_REMOTE_KEY", "")
 	t.Setenv("VMMCTL_REMOTE_KEY_FILE", file)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/md5"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -37,6 +38,9 @@ func NewS3(endpoint, region, name, prefix string, creds *credentials.Credentials
 		endpoint = awsEndpoint
 	} else if region == "" {
 		region = "us-east-1" // spares each process a request for the bucket's location
+	}
+	if strings.Contains(endpoint, "@") { // not quoted, since it may hold a secret
+		return nil, errors.New("bad S3 endpoint: it must have no credentials in it")
 	}
 	u, err := url.Parse(endpoint)
 	if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" || strings.Trim(u.Path, "/") != "" {
