@@ -80,8 +80,10 @@ func parseRule(word string) (rule, error) {
 	switch {
 	case where == "public" || where == "*":
 		r.prefix = everywhere
-	case where == "host" || where == "localhost":
+	case where == "host" || where == "localhost" || where == "host.torpor.internal":
 		r.prefix = loopback
+	case where == "10.0.2.2":
+		err = errors.New(`that is the guest's gateway; write "host" to let it reach the host's loopback`)
 	case strings.Trim(where, "0123456789./") == "":
 		r.prefix, err = parsePrefix(where)
 	default:
