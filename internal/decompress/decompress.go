@@ -41,7 +41,7 @@ func Detect(head []byte) Format {
 	switch {
 	case starts("\x1f\x8b\x08"):
 		return Gzip
-	case starts("\x28\xb5\x2f\xfd"):
+	case starts("\x28\xb5\x2f\xfd"), starts("\x50\x2a\x4d\x18"): // pzstd starts with a skippable frame
 		return Zstd
 	case starts("\xfd7zXZ\x00"):
 		return XZ

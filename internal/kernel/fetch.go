@@ -101,6 +101,10 @@ func fetch(ctx context.Context, progress func(string)) error {
 			}
 		}
 	}
+	// After a power cut, a folder with its final name must not hold empty files.
+	if _, err := a.run(ctx, "sync", "--file-system", "root"); err != nil {
+		return err
+	}
 	if err := os.Rename(filepath.Join(work, "root"), dir); !errors.Is(err, os.ErrExist) {
 		return err
 	}

@@ -89,6 +89,9 @@ func (t *tree) addMember(h *tar.Header, content io.Reader) error {
 	if h.Uid < 0 || h.Uid > math.MaxUint32 || h.Gid < 0 || h.Gid > math.MaxUint32 {
 		return fmt.Errorf("owner %d:%d is out of range", h.Uid, h.Gid)
 	}
+	if isDevice := h.Typeflag == tar.TypeChar || h.Typeflag == tar.TypeBlock; isDevice && (h.Devmajor>>12 != 0 || h.Devminor>>20 != 0) {
+		return fmt.Errorf("device %d:%d is out of range", h.Devmajor, h.Devminor)
+	}
 	n := &ext4.Inode{Mode: uint32(h.Mode) & 0o7777, UID: uint32(h.Uid), GID: uint32(h.Gid), ModTime: h.ModTime}
 	for key, value := range h.PAXRecords {
 		if name, ok := strings.CutPrefix(key, "SCHILY.xattr."); ok {

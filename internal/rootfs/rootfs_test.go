@@ -97,6 +97,7 @@ func TestBadSources(t *testing.T) {
 		`"a" is not a folder`:          archiveOf(reg("a", ""), reg("a/b", "")),
 		`"../absent": no such file`:    archiveOf(link(tar.TypeLink, "a", "../absent")),
 		"is a directory":               archiveOf(dir("d", 0o755), link(tar.TypeLink, "d/loop", "d")),
+		"4096:0 is out of range":       archiveOf(file{Header: tar.Header{Name: "a", Typeflag: tar.TypeChar, Devmajor: 4096}}),
 		"root is not a folder":         archiveOf(reg(".", "")),
 		"limit of 255 bytes":           archiveOf(reg(strings.Repeat("n", 256), "")),
 		"limit of 4095 bytes":          archiveOf(reg(strings.Repeat("d/", 3000)+"f", "")),
