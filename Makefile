@@ -21,7 +21,7 @@ on_linux_host := scripts/on-linux-host
 
 include $(wildcard mk/*.mk)
 
-.PHONY: help build install dist clean lint test test-native test-linux test-rig test-install test-others demo shell soak host FORCE
+.PHONY: help build install dist clean lint test test-native test-linux test-rig test-install test-others demo shell soak fuzz host FORCE
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST) | sort
@@ -43,7 +43,7 @@ install: build ## Install under PREFIX
 	@echo "Installed vmmctl and agentmem in $(PREFIX)/bin."
 
 archive = torpor-$(RELEASE)-linux-amd64
-dist: ## Pack a release that needs no Go and no checkout into dist/
+dist: wheel ## Pack a release that needs no Go and no checkout, and the Python wheel, into dist/
 	rm -rf dist/$(archive)
 	$(MAKE) install PREFIX=dist/$(archive) DESTDIR=
 	mkdir -p dist/$(archive)/share/doc/torpor
@@ -104,11 +104,17 @@ test-rig: host ## The rig's own tests
 	@scripts/need --rig
 	go test -count=1 -tags rig $(TESTFLAGS) ./cmd/torpor-rig
 
-test-install: host ## Run the demo and the Go example from an installation whose checkout is gone
+test-install: host ## Run the demo and the Go example from a release whose checkout is gone
 	scripts/test-install
 
 soak_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*soak' .)))
 soak: host ## The endurance runs
 	$(if $(filter-out ./e2e/,$(soak_packages)),go test -count=1 -tags kvm$(comma)soak -timeout 0 -v -run Soak $(TESTFLAGS) $(filter-out ./e2e/,$(soak_packages)))
 	$(go_test_on_linux_host) -tags linuxguest,soak -timeout 0 -v -run Soak $(TESTFLAGS) ./e2e
+	TORPOR_LANE=rig $(go_test_on_linux_host) -tags linuxguest,soak -timeout 30m -v -run Shortages $(TESTFLAGS) ./e2e
 comma := ,
+
+FUZZ ?= .
+FUZZTIME ?= 10m
+fuzz: build ## Fuzz each parser for FUZZTIME; FUZZ=PATTERN chooses among them
+	scripts/fuzz '$(FUZZ)' '$(FUZZTIME)'
