@@ -32,14 +32,16 @@ func wantPrinted(t *testing.T, cmd *exec.Cmd, want string) {
 	}
 }
 
-// firstExample returns a page's first block of commands that starts with vmmctl.
-func firstExample(t *testing.T, page string) string {
+// example returns a page's first block of code in a language that starts with a word.
+func example(t *testing.T, page, language, word string) string {
 	manual, err := os.ReadFile(page)
 	check(t, err)
-	_, example, _ := strings.Cut(string(manual), "```sh\nvmmctl")
-	example, _, _ = strings.Cut(example, "```")
-	return "vmmctl" + example
+	_, rest, _ := strings.Cut(string(manual), "```"+language+"\n"+word)
+	rest, _, _ = strings.Cut(rest, "```")
+	return word + rest
 }
+
+func firstExample(t *testing.T, page string) string { return example(t, page, "sh", "vmmctl") }
 
 func TestCLIManualsExample(t *testing.T) {
 	wantPrinted(t, hostShell(t, firstExample(t, "../docs/cli.md")), "\ndraft\n")

@@ -66,13 +66,17 @@ func (l *life) interrupt(within time.Duration, args ...string) bool {
 	return !cmd.ProcessState.Exited()
 }
 
+func killAndBoot(t *testing.T, s *sandbox.Sandbox) {
+	check(t, syscall.Kill(inspect(t, s).PID, syscall.SIGKILL))
+	eventually(t, "the sandbox has crashed", func() bool { return inspect(t, s).State == sandbox.Crashed })
+	_, err := s.Resume(t.Context(), sandbox.WakeOptions{})
+	check(t, err)
+}
+
 // reboot checks that the disk of a killed sandbox holds what it had synced. That loses the holder, which a rollback brings back.
 func (l *life) reboot() {
 	synced := sh(l.t, l.s, "sync; md5sum /ledger")
-	check(l.t, syscall.Kill(inspect(l.t, l.s).PID, syscall.SIGKILL))
-	eventually(l.t, "the sandbox has crashed", func() bool { return inspect(l.t, l.s).State == sandbox.Crashed })
-	_, err := l.s.Resume(l.t.Context(), sandbox.WakeOptions{})
-	check(l.t, err)
+	killAndBoot(l.t, l.s)
 	if found := output(l.t, l.s, "md5sum", "/ledger"); found != synced {
 		l.t.Fatalf("after a reboot the ledger's sum is %s, and was %s", found, synced)
 	}
