@@ -139,6 +139,10 @@ func (l *life) act() string {
 	return action
 }
 
+func TestSoakASleepLoopTicksThrough25Generations(t *testing.T) {
+	tickThrough(t, withHolder(t, create(t, sandbox.Options{})), "1", 25)
+}
+
 func TestSoakLinux(t *testing.T) {
 	l := &life{t: t, random: rand.New(rand.NewPCG(1, 0)), s: withHolder(t, create(t, sandbox.Options{}))}
 	pid := ask(t, l.s, "fill 4 1")

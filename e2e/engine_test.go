@@ -80,8 +80,8 @@ func tickThrough(t *testing.T, s *sandbox.Sandbox, cpus string, generations int)
 	}
 }
 
-func TestASleepLoopTicksThrough25Generations(t *testing.T) {
-	tickThrough(t, withHolder(t, create(t, sandbox.Options{})), "1", 25)
+func TestASleepLoopTicksThroughGenerations(t *testing.T) {
+	tickThrough(t, withHolder(t, create(t, sandbox.Options{})), "1", 6)
 }
 
 func TestTwoCPUsAndRAMAbove4GiB(t *testing.T) {

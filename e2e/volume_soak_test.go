@@ -35,6 +35,11 @@ db = sqlite3.connect("/v/db")
 print(*db.execute("select count(*), max(n) from counts").fetchone(), *db.execute("pragma integrity_check").fetchone())`
 )
 
+func TestSoakTwoCountersEndAt200(t *testing.T) {
+	dir := t.TempDir()
+	countTogether(t, dir, sharing(t, dir), sharing(t, dir), 100)
+}
+
 func TestSoakGitAndSQLiteOnAVolume(t *testing.T) {
 	dir := t.TempDir()
 	options := sandbox.Options{Template: debianTemplate(t), Volumes: []sandbox.Volume{{Dir: dir, Path: "/v"}}}

@@ -5,6 +5,7 @@ package e2e
 import (
 	"bytes"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -57,6 +58,14 @@ func together(t testing.TB, sandboxes []*sandbox.Sandbox, args ...string) {
 	wg.Wait()
 }
 
+// countTogether has two sandboxes each add to one counter, under each kind of lock.
+func countTogether(t *testing.T, dir string, a, b *sandbox.Sandbox, times int) {
+	for _, kind := range lockKinds {
+		together(t, []*sandbox.Sandbox{a, b}, tool, "count", "/v/"+kind, kind, strconv.Itoa(times))
+		hostFileHolds(t, dir+"/"+kind, strconv.Itoa(2*times))
+	}
+}
+
 func TestVolumeLocks(t *testing.T) {
 	dir := t.TempDir()
 	a, b := withHolder(t, sharing(t, dir)), withTool(t, sharing(t, dir))
@@ -77,12 +86,7 @@ func TestVolumeLocks(t *testing.T) {
 		return id
 	}
 
-	t.Run("two counters end at 200", func(t *testing.T) {
-		for _, kind := range lockKinds {
-			together(t, []*sandbox.Sandbox{a, b}, tool, "count", "/v/"+kind, kind, "100")
-			hostFileHolds(t, dir+"/"+kind, "200")
-		}
-	})
+	t.Run("two counters lose no count", func(t *testing.T) { countTogether(t, dir, a, b, 25) })
 	t.Run("a sleeper takes its locks again", func(t *testing.T) {
 		answers(t, a, "open /v/l", "lock /v/l flock try", "lock /v/l fcntl try")
 		suspend(t, a)
