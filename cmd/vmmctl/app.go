@@ -53,11 +53,13 @@ func (a *app) withSandbox(run func(ctx context.Context, s *sandbox.Sandbox, args
 // [OPTIONAL] or MANY...: it checks their number, and completes each by its name.
 func (a *app) command(cmd *cobra.Command) *cobra.Command {
 	params := strings.Fields(cmd.Use)[1:]
+	mandatory, _, _ := strings.Cut(cmd.Use, "[")
+	required := len(strings.Fields(mandatory)) - 1
 	variadic := strings.Contains(cmd.Use, "...")
 	if cmd.Args == nil {
 		cmd.Args = func(_ *cobra.Command, args []string) error {
 			switch {
-			case len(args) < len(params) && !strings.HasPrefix(params[len(args)], "["):
+			case len(args) < required:
 				return fmt.Errorf("%s is missing", strings.Trim(params[len(args)], "."))
 			case len(args) > len(params) && !variadic:
 				return fmt.Errorf("unexpected argument %q", args[len(params)])

@@ -2,6 +2,7 @@ package main
 
 import (
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -51,6 +52,45 @@ func TestManualNamesOnlyRealFlags(t *testing.T) {
 	for _, flag := range regexp.MustCompile(`--[a-z][a-z-]+`).FindAllString(string(manual), -1) {
 		if !real[flag] {
 			t.Errorf("docs/cli.md names %s, which no command has", flag)
+		}
+	}
+}
+
+func TestEveryCommandLineThatIsShownIsAccepted(t *testing.T) {
+	shown := []string{"vmmctl run -- a", "vmmctl run -- a b", "vmmctl run -- a b c", "vmmctl run -- a b c d"}
+	var visit func(*cobra.Command)
+	visit = func(cmd *cobra.Command) {
+		shown = append(shown, cmd.Example)
+		for _, sub := range cmd.Commands() {
+			visit(sub)
+		}
+	}
+	visit(new(app).root())
+	pages, _ := filepath.Glob("../../docs/*.md")
+	for _, page := range append(pages, "../../README.md") {
+		manual, err := os.ReadFile(page)
+		if err != nil {
+			t.Fatal(err)
+		}
+		shown = append(shown, regexp.MustCompile("(?s)```sh\n.*?```").FindAllString(string(manual), -1)...)
+	}
+	const word = `(?:'[^']*'|"[^"]*"|[^\s'"#|&;<>()])+`
+	for _, line := range regexp.MustCompile(`(?m)(?:^ *|\| |\$\()vmmctl((?: +`+word+`)+)`).FindAllStringSubmatch(strings.ReplaceAll(strings.Join(shown, "\n"), "\\\n", ""), -1) {
+		args := regexp.MustCompile(word).FindAllString(line[1], -1)
+		for i := range args {
+			args[i] = strings.Trim(args[i], `'"`)
+		}
+		root := new(app).root()
+		root.InitDefaultCompletionCmd()
+		cmd, args, err := root.Find(args)
+		if err == nil {
+			err = cmd.ParseFlags(args)
+		}
+		if err == nil {
+			err = cmd.ValidateArgs(cmd.Flags().Args())
+		}
+		if err != nil {
+			t.Errorf("vmmctl%s: %v", line[1], err)
 		}
 	}
 }
