@@ -111,3 +111,11 @@ func ago(t time.Time) string {
 		return fmt.Sprintf("%d days ago", d/(24*time.Hour))
 	}
 }
+
+// counted returns "1 thing" or "2 things".
+func counted(n int, thing string) string {
+	if n == 1 {
+		return "1 " + thing
+	}
+	return fmt.Sprintf("%d %ss", n, thing)
+}

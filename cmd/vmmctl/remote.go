@@ -193,7 +193,7 @@ func (a *app) remoteGCCommand() *cobra.Command {
 			if dryRun {
 				verb = "would free"
 			}
-			return a.report(report, fmt.Sprintf("%s %s in %d objects", verb, size(report.FreedBytes), report.Objects))
+			return a.report(report, fmt.Sprintf("%s %s in %s", verb, size(report.FreedBytes), counted(report.Objects, "object")))
 		}),
 	})
 	cmd.Flags().BoolVarP(&dryRun, "dry-run", "n", false, "change nothing, and say what would be done")

@@ -117,7 +117,7 @@ func (a *app) rmCommand() *cobra.Command {
 			return each(names, func(name string) error {
 				err := h.Remove(ctx, name, force)
 				if errors.Is(err, sandbox.ErrRunning) {
-					err = fmt.Errorf("%w (rm -f removes it all the same)", err)
+					err = fmt.Errorf("%w with -f", err)
 				}
 				return err
 			})

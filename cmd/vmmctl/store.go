@@ -26,9 +26,10 @@ func (a *app) verifyCommand() *cobra.Command {
 				return err
 			}
 			r.Problems = list(r.Problems)
-			text := fmt.Sprintf("checked %d snapshots (%s) and %d cache files: %d problems", r.Snapshots, size(r.Bytes), r.CacheFiles, len(r.Problems))
+			text := fmt.Sprintf("checked %s (%s) and %s: %s",
+				counted(r.Snapshots, "snapshot"), size(r.Bytes), counted(r.CacheFiles, "cache file"), counted(len(r.Problems), "problem"))
 			if r.Remote > 0 {
-				text += fmt.Sprintf("\n%d snapshots are partly on a remote, and that part was not read", r.Remote)
+				text += fmt.Sprintf("\n%s partly on a remote: that part was not read", counted(r.Remote, "snapshot"))
 			}
 			return errors.Join(a.report(r, text), err)
 		}),
@@ -60,7 +61,7 @@ Tagged snapshots, and those that a sandbox or a template stands on, always stay.
 					fmt.Fprintln(&text, "would remove", id)
 				}
 			}
-			fmt.Fprintf(&text, "%s %s and %d snapshots", verb, size(r.FreedBytes), len(r.Removed))
+			fmt.Fprintf(&text, "%s %s and %s", verb, size(r.FreedBytes), counted(len(r.Removed), "snapshot"))
 			return a.report(r, text.String())
 		}),
 	})
