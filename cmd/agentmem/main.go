@@ -33,8 +33,8 @@ func run() int {
 	a := &app{cfg: agentmem.FromEnv()}
 	root := group("agentmem", "Memory and checkpoints for an agent, with provenance on every write",
 		a.remember(), a.recall(), a.get(), a.hot(), a.why(), a.forget(), a.checkpoint(),
-		a.session(), a.quarantine(), a.promote(), a.revoke(), a.compact(),
-		a.events(), a.verify(), a.importLines(), a.export(), a.model(), a.serve(), a.mcp())
+		a.session(), a.quarantine(), a.promote(), a.onExisting(a.revoke()), a.compact(),
+		a.events(), a.onExisting(a.verify()), a.importLines(), a.onExisting(a.export()), a.model(), a.serve(), a.mcp())
 	root.SilenceErrors, root.SilenceUsage = true, true
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.cfg.Dir, "dir", a.cfg.Dir, "the store's folder (AGENTMEM_DIR)")
@@ -83,6 +83,17 @@ func (a *app) with(ctx context.Context, args []string, fn action) error {
 		return err
 	}
 	return errors.Join(fn(ctx, c, args), c.Close())
+}
+
+// onExisting refuses a --dir that is not there, for a command whose success on a new store would mislead.
+func (a *app) onExisting(cmd *cobra.Command) *cobra.Command {
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if _, err := os.Stat(a.cfg.Dir); cmd.Flags().Changed("dir") && errors.Is(err, os.ErrNotExist) {
+			return fmt.Errorf("there is no store in %q", a.cfg.Dir)
+		}
+		return nil
+	}
+	return cmd
 }
 
 func require(cmd *cobra.Command, flag string) {

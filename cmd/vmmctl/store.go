@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -19,6 +20,12 @@ func (a *app) verifyCommand() *cobra.Command {
 		Use:     "verify",
 		Short:   "Check every stored byte, and name the snapshots that are damaged",
 		Example: "  vmmctl verify",
+		PreRunE: func(*cobra.Command, []string) error { // a mistyped home would be made, and found sound
+			if _, err := os.Stat(a.config.Home); a.config.Home != "" && errors.Is(err, os.ErrNotExist) {
+				return fmt.Errorf("there is no home in %q", a.config.Home)
+			}
+			return nil
+		},
 		RunE: a.withHome(func(ctx context.Context, h *sandbox.Home, _ []string) error {
 			done := busy("verifying")
 			r, err := h.Store().Verify(ctx)
