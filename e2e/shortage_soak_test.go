@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -55,7 +56,9 @@ func (u poorUser) try(args ...string) (string, error) {
 	cmd := exec.CommandContext(u.t.Context(), "/bin/sh", append([]string{"-c", `ulimit -n 128 && exec prefix/bin/vmmctl "$@"`, "sh"}, args...)...)
 	cmd.Dir, cmd.Env = u.dir, []string{"VMMCTL_HOME=" + u.dir + "/home", prefix.Env + "=" + u.dir + "/prefix"}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}, UseCgroupFD: true, CgroupFD: int(group.Fd())}
+	began := time.Now()
 	out, err := cmd.CombinedOutput()
+	u.t.Logf("%.1f s: vmmctl %s", time.Since(began).Seconds(), strings.Join(args, " "))
 	return strings.TrimSpace(string(out)), err
 }
 
@@ -99,7 +102,7 @@ func TestShortagesOfTheHostLoseNothing(t *testing.T) {
 	pid := u.sh(tool + " ask fill 8 1")
 	sum := u.sh("dd if=/dev/urandom of=/dev/shm/data bs=1M count=4 2>/dev/null; md5sum </dev/shm/data")
 	u.vmmctl("suspend", "box")
-	u.vmmctl("resume", "box")
+	u.sh("echo >/dev/console") // an empty log could not get a block for the warning
 
 	ballast := fillDisk(t, u.dir)
 	writer := u.vmmctl("exec", "-d", "box", "--", "sh", "-c", "cat /dev/shm/data >/data && sync")
@@ -113,9 +116,11 @@ func TestShortagesOfTheHostLoseNothing(t *testing.T) {
 	u.vmmctl("snapshot", "box", "--tag", "whole")
 	same(t, "after a full disk", u.sh("echo 3 >/proc/sys/vm/drop_caches; md5sum </data; "+tool+" ask check"), sum+"\n"+pid)
 
-	u.capMemory("128M")
-	u.isRefused("killed", "exec", "box", "--", tool, "ask", "fill", "256", "2")
+	// A guest that grew into the cap would first spend minutes losing its page cache.
+	u.sh(tool + " ask fill 96 2")
+	u.capMemory("64M")
 	u.capMemory("400M")
+	u.isRefused("killed", "snapshot", "box")
 	u.vmmctl("resume", "box")
 	same(t, "the disk, after the host ran out of memory", u.sh("md5sum </data"), sum)
 	u.vmmctl("rollback", "box", "whole")
