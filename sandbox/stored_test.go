@@ -4,8 +4,10 @@ package sandbox
 
 import (
 	"bytes"
+	"encoding/base64"
 	"errors"
 	"flag"
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -97,8 +99,9 @@ func TestASnapshotOfAnotherCPUOffersAReboot(t *testing.T) {
 	defer image.Close()
 	w := must(h.store.Begin(background, image.ID))
 	defer w.Close()
-	// A machine with no CPUID leaves is of no known vendor.
-	id := must(w.Commit(snapshot.Meta{State: bytes.Replace(image.State, []byte(`"cpuid":`), []byte(`"other":`), 1)})).ID
+	// A machine whose one CPUID leaf is blank is of no known vendor.
+	blank := fmt.Appendf(nil, `"cpuid":%q,"other":`, base64.StdEncoding.EncodeToString(make([]byte, 40)))
+	id := must(w.Commit(snapshot.Meta{State: bytes.Replace(image.State, []byte(`"cpuid":`), blank, 1)})).ID
 	if _, err := h.Restore(background, string(id), Options{}); !errors.Is(err, ErrIncompatibleCPU) || !strings.Contains(err.Error(), "--reboot") {
 		t.Errorf("got %v", err)
 	}
