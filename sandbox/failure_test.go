@@ -247,7 +247,9 @@ func TestARollbackThatWasCutShortLeavesTheOldMachine(t *testing.T) {
 
 func TestForceRemovesASandboxThatHoldsUpAnOperation(t *testing.T) {
 	s := create(t, newHome(t), "stuck")
-	check(t, syscall.Kill(wantState(t, s, Running).PID, syscall.SIGSTOP))
+	pid := wantState(t, s, Running).PID
+	check(t, syscall.Kill(pid, syscall.SIGSTOP))
+	check(t, unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WSTOPPED, nil)) // until then, some threads still answer
 	began, ended := make(chan struct{}), make(chan error)
 	go func() {
 		ended <- s.locked(background, func(*record, vmproc.Status) error {

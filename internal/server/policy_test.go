@@ -17,6 +17,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/torpor/torpor/internal/server/serveconf"
 	"github.com/torpor/torpor/sandbox"
 	"github.com/torpor/torpor/snapshot"
@@ -216,6 +218,7 @@ func TestStoppingLeavesAnOpenCommandRunning(t *testing.T) {
 
 	// Every command of the probe guest is brief, unless its VM stands still.
 	must(t, syscall.Kill(pid, syscall.SIGSTOP))
+	must(t, unix.Waitid(unix.P_PID, pid, new(unix.Siginfo), unix.WSTOPPED, nil)) // until then, some threads still answer
 	ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{Got100Continue: func() {
 		go func() { // The handler has begun.
 			c.stop()
