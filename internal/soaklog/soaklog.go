@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/torpor/torpor/internal/frames"
 )
 
 // hung is how long a run may go without finishing a step.
@@ -84,13 +86,14 @@ func percentiles(took []time.Duration) string {
 
 // Finish prints the times of each kind of step, and fails the test if the last report shows a leak since the
 // first. The slack is for what the mix of steps happens to leave running, and is far below one leak in each cycle.
+// A VM's process has a descriptor for each pack of its snapshot, and those grow to their limit.
 func (l *Log) Finish() {
 	for _, name := range slices.Sorted(maps.Keys(l.took)) {
 		l.t.Logf("%s: %d times, %s", name, len(l.took[name]), percentiles(l.took[name]))
 	}
 	first, last := l.reports[0], l.reports[len(l.reports)-1]
 	if last.descriptors > first.descriptors+16 || last.goroutines > first.goroutines+16 || last.heapBytes > first.heapBytes+16<<20 ||
-		last.processes > first.processes+4 || last.theirDescriptors > first.theirDescriptors+32 || last.theirBytes > first.theirBytes+64<<20 ||
+		last.processes > first.processes+4 || last.theirDescriptors > first.theirDescriptors+frames.MaxPacks || last.theirBytes > first.theirBytes+64<<20 ||
 		last.homeBytes > 3*first.homeBytes {
 		l.t.Errorf("the run grew from %+v to %+v", first, last)
 	}
