@@ -37,7 +37,10 @@ func TestSoakTheManualsExamples(t *testing.T) {
 
 	t.Run("serve", func(t *testing.T) {
 		script := edited(t, firstExample(t, "../docs/serve.md"), " &\n", " 2>/dev/null &\nuntil [ -S \"$VMMCTL_HOME/serve.sock\" ]; do sleep 0.1; done\n")
-		wantPrinted(t, hostShell(t, "trap 'kill $!; wait; vmmctl rm -f box >/dev/null' EXIT\n"+script), "\n{\"stdout\":\"aGkK\"}\n{\"exit_code\":0}\n")
+		// The home's own path is too long for curl, and a server that was killed has left its socket.
+		wantPrinted(t, hostShell(t, `ln -s "$VMMCTL_HOME" home; VMMCTL_HOME=home; rm -f home/serve.sock
+			trap 'kill $!; wait; vmmctl rm -f box >/dev/null' EXIT
+			`+script), "\n{\"stdout\":\"aGkK\"}\n{\"exit_code\":0}\n")
 	})
 
 	t.Run("python", func(t *testing.T) {
