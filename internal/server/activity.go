@@ -17,11 +17,17 @@ const (
 	statsTimeout = 5 * time.Second
 )
 
-// A sample is a reading of a VM's counters.
-type sample struct {
-	pid int
+// A reading is the CPU time that a VM's process has used by some instant.
+type reading struct {
 	at  time.Time
 	cpu time.Duration
+}
+
+// A sample is a VM's counters. What it spends on giving them is no work of its guest's,
+// so a window runs from one sample's answer to the next one's question.
+type sample struct {
+	pid             int
+	asked, answered reading
 	sandbox.Stats
 }
 
@@ -34,17 +40,25 @@ type activity struct {
 func measure(ctx context.Context, box *sandbox.Sandbox, pid int) (s sample, err error) {
 	ctx, cancel := context.WithTimeout(ctx, statsTimeout)
 	defer cancel()
+	s.pid = pid
+	if s.asked, err = readCPU(pid); err != nil {
+		return sample{}, err
+	}
 	if s.Stats, err = box.Stats(ctx); err != nil {
 		return sample{}, err
 	}
+	if s.answered, err = readCPU(pid); err != nil {
+		return sample{}, err
+	}
+	return s, nil
+}
+
+func readCPU(pid int) (reading, error) {
 	// This is the clock that clock_getcpuclockid(3) returns, and it needs no right over the process.
 	const cpuClockSched = 2
 	var cpu unix.Timespec
-	if err := unix.ClockGettime(int32(^pid<<3|cpuClockSched), &cpu); err != nil {
-		return sample{}, err
-	}
-	s.pid, s.at, s.cpu = pid, time.Now(), time.Duration(cpu.Nano())
-	return s, nil
+	err := unix.ClockGettime(int32(^pid<<3|cpuClockSched), &cpu)
+	return reading{time.Now(), time.Duration(cpu.Nano())}, err
 }
 
 // restart begins a new window, and so leaves out what was done to the guest before.
@@ -58,7 +72,7 @@ func (a *activity) restart(ctx context.Context, box *sandbox.Sandbox) {
 // judge takes a sample. A guest is at work if it computed or used a device since the last one, or has a
 // client or a lock, and is quiet only if it has been seen to do none of these.
 func (a *activity) judge(now sample) (working, quiet bool) {
-	window := now.at.Sub(a.last.at)
+	window := now.asked.at.Sub(a.last.answered.at)
 	switch {
 	case now.Clients > 0 || now.Locks:
 		working = true
@@ -68,12 +82,12 @@ func (a *activity) judge(now sample) (working, quiet bool) {
 	case now.MMIOExits != a.last.MMIOExits:
 		working = true
 	case now.Idle < minWindow:
-		a.quiet = false
+		*a = activity{last: now}
 		return false, false
 	case window < minWindow:
 		return false, a.quiet
 	default:
-		working = (now.cpu - a.last.cpu).Seconds() > quietShare*window.Seconds()
+		working = (now.asked.cpu - a.last.answered.cpu).Seconds() > quietShare*window.Seconds()
 	}
 	*a = activity{last: now, quiet: !working}
 	return working, !working
@@ -81,6 +95,10 @@ func (a *activity) judge(now sample) (working, quiet bool) {
 
 // busy reports whether a running sandbox must stay awake. It is for a caller that has its turn.
 func (s *scheduler) busy(ctx context.Context, e *entry, box *sandbox.Sandbox, info sandbox.Info) bool {
+	// A question now could not find it quiet, and the answer would count against it in this window.
+	if !e.activity.quiet && time.Since(e.activity.last.answered.at) < minWindow {
+		return true
+	}
 	now, err := measure(ctx, box, info.PID)
 	if err != nil {
 		return true
@@ -89,8 +107,8 @@ func (s *scheduler) busy(ctx context.Context, e *entry, box *sandbox.Sandbox, in
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if working {
-		e.used = now.at
-	} else if left := now.at.Add(-now.Idle); left.After(e.used) { // It had a client of another program.
+		e.used = now.answered.at
+	} else if left := now.answered.at.Add(-now.Idle); left.After(e.used) { // It had a client of another program.
 		e.used = left
 	}
 	return !quiet || e.requests > 0

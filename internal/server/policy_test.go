@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httptrace"
@@ -177,6 +178,24 @@ func TestBudgetEvictsTheLeastRecentlyUsed(t *testing.T) {
 	_, err = b.Resume(t.Context(), sandbox.WakeOptions{})
 	must(t, err)
 	c.untilRunning("a", "b", "d")
+}
+
+// Each request that waits for room looks at every VM, and a VM spends CPU time on its answers.
+func TestWaitingForRoomKeepsNoSandboxAwake(t *testing.T) {
+	home := probeHome(t)
+	_, err := home.Create(t.Context(), sandbox.Options{Name: "idle"})
+	must(t, err)
+	config := Config{Home: home, Log: slog.New(slog.NewTextHandler(t.Output(), nil))}
+	s := newScheduler(config, newMetrics(config))
+	e, drop := s.hold("idle", 0)
+	_, _, err = s.refresh(e)
+	must(t, err)
+	drop()
+	for deadline := time.Now().Add(roomTimeout); s.evictOne(t.Context()) != guestRAM; {
+		if time.Now().After(deadline) {
+			t.Fatal("the idle sandbox was never found quiet")
+		}
+	}
 }
 
 // Requests come from the API and from the library, while suspends come from

@@ -130,22 +130,23 @@ func TestUnixSocket(t *testing.T) {
 }
 
 func TestWhatCountsAsWork(t *testing.T) {
-	start := sample{pid: 1, at: time.Now(), Stats: sandbox.Stats{Idle: time.Hour}}
+	start := sample{pid: 1, answered: reading{at: time.Now()}, Stats: sandbox.Stats{Idle: time.Hour}}
 	for name, c := range map[string]struct {
 		change         func(*sample)
 		working, quiet bool
 	}{
-		"timers":            {func(s *sample) { s.cpu = time.Millisecond }, false, true},
-		"computing":         {func(s *sample) { s.cpu = time.Second / 2 }, true, false},
+		"timers":            {func(s *sample) { s.asked.cpu = time.Millisecond }, false, true},
+		"answering":         {func(s *sample) { s.answered.cpu = time.Second / 2 }, false, true},
+		"computing":         {func(s *sample) { s.asked.cpu = time.Second / 2 }, true, false},
 		"disk or network":   {func(s *sample) { s.MMIOExits++ }, true, false},
 		"a client":          {func(s *sample) { s.Clients++ }, true, false},
 		"a client just now": {func(s *sample) { s.Idle = minWindow / 2 }, false, false},
 		"a lock":            {func(s *sample) { s.Locks = true }, true, false},
 		"another process":   {func(s *sample) { s.pid++ }, false, false},
-		"too soon to tell":  {func(s *sample) { s.at = start.at.Add(minWindow / 2) }, false, false},
+		"too soon to tell":  {func(s *sample) { s.asked.at = start.answered.at.Add(minWindow / 2) }, false, false},
 	} {
 		a, now := activity{last: start}, start
-		now.at = now.at.Add(time.Second)
+		now.asked.at = start.answered.at.Add(time.Second)
 		c.change(&now)
 		if working, quiet := a.judge(now); working != c.working || quiet != c.quiet {
 			t.Errorf("%s: working = %v, quiet = %v", name, working, quiet)
