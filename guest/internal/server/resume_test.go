@@ -3,7 +3,9 @@ package server_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
+	"net"
 	"os"
 	"strconv"
 	"strings"
@@ -45,6 +47,39 @@ func TestRepeatedStartRunsOnce(t *testing.T) {
 	runs, err := os.ReadFile(dir + "/n")
 	check(t, err)
 	equal(t, "runs", string(runs), strings.Repeat("x", 30))
+}
+
+func TestAKillThatOvertakesTheStartPreventsIt(t *testing.T) {
+	g := newGuest(t)
+	ctx, giveUp := context.WithCancel(g.ctx)
+	near, far := net.Pipe()
+	delayed := make(chan wire.Message, 1)
+	go func() {
+		start, _ := wire.NewConn(far).Receive()
+		delayed <- start
+		giveUp()
+	}()
+	client := agent.New(func(dialing context.Context) (io.ReadWriteCloser, error) {
+		if ctx.Err() == nil {
+			return near, nil
+		}
+		return g.dial(dialing)
+	})
+	if _, err := client.Run(ctx, sh("sleep 60"), agent.Streams{}); !errors.Is(err, context.Canceled) {
+		t.Fatalf("giving up gave %v", err)
+	}
+
+	stream, err := g.dial(g.ctx)
+	check(t, err)
+	defer stream.Close()
+	conn := wire.NewConn(stream)
+	check(t, conn.Send(<-delayed))
+	if _, err := conn.Receive(); !errors.Is(err, wire.ErrNoProcess) {
+		t.Errorf("the late start gave %v", err)
+	}
+	procs, err := g.Procs(g.ctx)
+	check(t, err)
+	equal(t, "processes", len(procs), 0)
 }
 
 func TestAlternatingStreamsDoNotStall(t *testing.T) {

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/torpor/torpor/guest/internal/child"
@@ -44,9 +45,10 @@ type Server struct {
 	null     *os.File
 	defaults atomic.Pointer[wire.Defaults]
 
-	mu        sync.Mutex
-	processes []*process // guarded by mu; oldest first
-	finishes  int        // guarded by mu
+	mu          sync.Mutex
+	processes   []*process // guarded by mu; oldest first
+	forestalled []string   // guarded by mu; ids that were killed while unknown, oldest first
+	finishes    int        // guarded by mu
 }
 
 // New returns a Server with the defaults that were last stored.
@@ -112,6 +114,9 @@ func (s *Server) handle(conn *wire.Conn, stream io.Closer, request wire.Message)
 	case *wire.Input:
 		return s.feed(request)
 	case *wire.Signal:
+		if request.Number == int(syscall.SIGKILL) {
+			s.forestall(request.ID)
+		}
 		p, err := s.find(request.ID)
 		if err != nil {
 			return nil, err

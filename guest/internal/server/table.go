@@ -60,6 +60,9 @@ func (s *Server) register(request *wire.Start) (p *process, fresh bool, err erro
 	if p := s.lookup(request.ID); p != nil {
 		return p, false, nil
 	}
+	if slices.Contains(s.forestalled, request.ID) {
+		return nil, false, wire.Errorf(wire.ErrNoProcess, "process %q was killed before it started", request.ID)
+	}
 	if len(s.processes) >= maxProcesses {
 		// Those that were held when they finished are otherwise dropped only when another one finishes.
 		s.dropFinished(maxFinished, retainFinished)
@@ -76,6 +79,16 @@ func (s *Server) register(request *wire.Start) (p *process, fresh bool, err erro
 	p.log = outlog.New(config)
 	s.processes = append(s.processes, p)
 	return p, true, nil
+}
+
+// forestall keeps a process from starting, if it has not yet. A caller that gives up sends
+// its kill on another connection than its start, which the kill can overtake.
+func (s *Server) forestall(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(id) <= maxIDLength && s.lookup(id) == nil {
+		s.forestalled = append(s.forestalled[max(0, len(s.forestalled)+1-maxProcesses):], id)
+	}
 }
 
 // abandon ends a transfer whose host side is gone.
