@@ -1,6 +1,7 @@
 package main
 
 import (
+	"github.com/torpor/torpor/internal/usage"
 	"slices"
 	"strings"
 	"testing"
@@ -22,7 +23,7 @@ func FuzzProtectText(f *testing.F) {
 	f.Add("remember\n--key\n-t\n- milk")
 	f.Fuzz(func(t *testing.T, lines string) {
 		a, args := new(app), strings.Split(lines, "\n")
-		got := protectText(group("agentmem", "", a.remember(), a.recall()), slices.Clone(args))
+		got := protectText(usage.Group("agentmem", "", a.remember(), a.recall()), slices.Clone(args))
 		if slices.Equal(got, args) {
 			return
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torpor/torpor/agentmem"
+	"github.com/torpor/torpor/internal/usage"
 )
 
 func main() { os.Exit(run()) }
@@ -31,18 +32,16 @@ func run() int {
 	context.AfterFunc(ctx, stop)
 
 	a := &app{cfg: agentmem.FromEnv()}
-	root := group("agentmem", "Memory and checkpoints for an agent, with provenance on every write",
+	root := usage.Group("agentmem", "Memory and checkpoints for an agent, with provenance on every write",
 		a.remember(), a.recall(), a.get(), a.hot(), a.why(), a.forget(), a.checkpoint(),
 		a.session(), a.quarantine(), a.promote(), a.onExisting(a.revoke()), a.compact(),
 		a.events(), a.onExisting(a.verify()), a.importLines(), a.onExisting(a.export()), a.model(), a.serve(), a.mcp())
-	root.SilenceErrors, root.SilenceUsage = true, true
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.cfg.Dir, "dir", a.cfg.Dir, "the store's folder (AGENTMEM_DIR)")
 	flags.StringVar(&a.cfg.Socket, "socket", a.cfg.Socket, "the server's socket (AGENTMEM_SOCKET)")
 	flags.BoolVar(&a.json, "json", false, "print JSON")
 
-	root.SetArgs(protectText(root, os.Args[1:]))
-	cmd, err := root.ExecuteContextC(ctx)
+	cmd, err := usage.Execute(ctx, root, protectText(root, os.Args[1:]))
 	if err == nil {
 		return 0
 	}
@@ -52,14 +51,6 @@ func run() int {
 		return 2
 	}
 	return 1
-}
-
-func group(use, short string, commands ...*cobra.Command) *cobra.Command {
-	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: func(*cobra.Command, []string) error {
-		return errors.New("a command is needed")
-	}}
-	cmd.AddCommand(commands...)
-	return cmd
 }
 
 // command returns a command that runs fn.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/torpor/torpor/agentmem"
 	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/internal/usage"
 )
 
 func scopeFlags(cmd *cobra.Command, s *api.Scope) {
@@ -159,7 +160,7 @@ func (a *app) compact() *cobra.Command {
 }
 
 func (a *app) checkpoint() *cobra.Command {
-	return group("checkpoint", "Save and read named state",
+	return usage.Group("checkpoint", "Save and read named state",
 		a.checkpointPut(), a.lookup("get NAME", "Print a checkpoint's state", true), a.checkpointList(),
 		a.client("rm NAME", "Erase a checkpoint with its history", cobra.ExactArgs(1),
 			func(ctx context.Context, c *agentmem.Client, args []string) error {

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/torpor/torpor/agentmem"
+	"github.com/torpor/torpor/internal/usage"
 )
 
 func (a *app) model() *cobra.Command {
@@ -28,8 +29,8 @@ func (a *app) model() *cobra.Command {
 		out, err := c.Embed(ctx)
 		return a.count("embedded", out, err)
 	})
-	return group("model", "Manage the models for search and summaries", pull, embed,
-		group("endpoint", "Use an OpenAI-compatible server, or with no URL stop using it",
+	return usage.Group("model", "Manage the models for search and summaries", pull, embed,
+		usage.Group("endpoint", "Use an OpenAI-compatible server, or with no URL stop using it",
 			a.endpoint("embeddings", "Embed through it; the key is taken from AGENTMEM_EMBED_KEY", a.cfg.Embeddings.Key, agentmem.SaveEmbeddingsEndpoint),
 			a.endpoint("chat", "Summarize through it; the key is taken from AGENTMEM_CHAT_KEY", a.cfg.Chat.Key, agentmem.SaveChatEndpoint)))
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/torpor/torpor/agentmem"
 	"github.com/torpor/torpor/agentmem/api"
+	"github.com/torpor/torpor/internal/usage"
 )
 
 func (a *app) count(verb string, out api.Count, err error) error {
@@ -120,5 +121,5 @@ func (a *app) session() *cobra.Command {
 		func(ctx context.Context, c *agentmem.Client, _ []string) error { return c.Taint(ctx, s) })
 	taint.Flags().StringVar(&s.Source, "source", "", "where the content came from")
 	require(taint, "source")
-	return group("session", "Open and taint sessions", open, taint)
+	return usage.Group("session", "Open and taint sessions", open, taint)
 }

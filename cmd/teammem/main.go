@@ -22,6 +22,7 @@ import (
 
 	"github.com/torpor/torpor/agentmem/api"
 	"github.com/torpor/torpor/internal/hostmem"
+	"github.com/torpor/torpor/internal/usage"
 	"github.com/torpor/torpor/sandbox"
 )
 
@@ -39,8 +40,8 @@ func run() int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	a := new(app)
-	root := group("teammem", "Manage the memory that sandboxes share",
-		group("space", "Manage spaces", a.setSpace(),
+	root := usage.Group("teammem", "Manage the memory that sandboxes share",
+		usage.Group("space", "Manage spaces", a.setSpace(),
 			a.command("ls", "List the spaces", 0, a.listSpaces),
 			a.command("rm SPACE", "Erase a space with its records", 1, func(ctx context.Context, args []string) error {
 				return a.host.RemoveSpace(ctx, args[0])
@@ -53,11 +54,10 @@ func run() int {
 		a.revoke(),
 		a.command("events", "Print the log", 0, a.events),
 		a.command("verify", "Check the log and the records", 0, a.verify))
-	root.SilenceErrors, root.SilenceUsage = true, true
 	root.PersistentFlags().StringVar(&a.home, "home", os.Getenv("VMMCTL_HOME"), "the home (VMMCTL_HOME)")
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print JSON Lines")
 
-	cmd, err := root.ExecuteContextC(ctx)
+	cmd, err := usage.Execute(ctx, root, os.Args[1:])
 	if err == nil {
 		return 0
 	}
@@ -67,14 +67,6 @@ func run() int {
 		return 2
 	}
 	return 1
-}
-
-func group(use, short string, commands ...*cobra.Command) *cobra.Command {
-	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: func(*cobra.Command, []string) error {
-		return errors.New("a command is needed")
-	}}
-	cmd.AddCommand(commands...)
-	return cmd
 }
 
 func (a *app) command(use, short string, args int, fn func(context.Context, []string) error) *cobra.Command {

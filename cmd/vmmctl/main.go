@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/torpor/torpor/internal/usage"
 	"github.com/torpor/torpor/sandbox"
 )
 
@@ -69,8 +70,6 @@ func (a *app) root() *cobra.Command {
   vmmctl exec box -- uname -a
   vmmctl snapshot box --tag before
   vmmctl rollback box before`,
-		SilenceErrors: true,
-		SilenceUsage:  true,
 	}
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.config.Home, "home", "", "the `DIR` of templates, sandboxes and snapshots (default $VMMCTL_HOME, or ~/.local/share/torpor)")
@@ -88,10 +87,8 @@ func (a *app) root() *cobra.Command {
 
 // run returns the exit status.
 func (a *app) run(args []string) int {
-	root := a.root()
-	root.SetArgs(args)
 	ctx := a.signals.context()
-	cmd, err := root.ExecuteContextC(ctx)
+	cmd, err := usage.Execute(ctx, a.root(), args)
 	if err == nil {
 		return 0
 	}

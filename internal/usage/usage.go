@@ -1,0 +1,45 @@
+// Package usage makes a command line that makes no sense fail in the same way in each program.
+package usage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+)
+
+// Group returns a command that only holds others, and fails unless one of them is named.
+func Group(use, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: cobra.NoArgs, RunE: needCommand}
+	cmd.AddCommand(commands...)
+	return cmd
+}
+
+func needCommand(*cobra.Command, []string) error { return errors.New("a command is needed") }
+
+// Execute runs a command line, and leaves it to the caller to print the error.
+// Cobra's own help and completion commands, which would succeed, fail on a word that they do not know.
+func Execute(ctx context.Context, root *cobra.Command, args []string) (*cobra.Command, error) {
+	root.SilenceErrors, root.SilenceUsage = true, true
+	root.InitDefaultHelpCmd()
+	root.InitDefaultCompletionCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "help":
+			cmd.Args = knownTopic
+		case "completion":
+			cmd.RunE = needCommand
+		}
+	}
+	root.SetArgs(args)
+	return root.ExecuteContextC(ctx)
+}
+
+func knownTopic(help *cobra.Command, args []string) error {
+	if _, rest, err := help.Root().Find(args); err != nil || len(rest) > 0 {
+		return fmt.Errorf("unknown command %q", strings.Join(args, " "))
+	}
+	return nil
+}
