@@ -36,7 +36,7 @@ const (
 type Info struct {
 	Name  string `json:"name"`
 	State State  `json:"state"`
-	// PID is the VM's process, or 0 if there is none.
+	// PID is the VM's process, in the PID namespace of the program that woke it, or 0 if there is none.
 	PID int `json:"pid"`
 	// ID is random, and is also the guest's machine id. A name can be used again; an ID never is.
 	ID string `json:"id"`

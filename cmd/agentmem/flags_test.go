@@ -1,10 +1,11 @@
 package main
 
 import (
-	"github.com/torpor/torpor/internal/usage"
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/torpor/torpor/internal/usage"
 )
 
 func FuzzAge(f *testing.F) {

@@ -1,4 +1,4 @@
-// Package usage makes a command line that makes no sense fail in the same way in each program.
+// Package usage is what the programs share in refusing a command that they do not have.
 package usage
 
 import (

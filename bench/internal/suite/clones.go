@@ -75,10 +75,10 @@ func linuxDensity(r *run) {
 		host = append(host, report.Sample{Value: (after.others - before[i].others) / seconds})
 		private = append(private, report.Sample{Value: procNumber(fmt.Sprintf("/proc/%d/status", pid), "RssAnon") / 1024})
 	}
-	r.add(side{name: "of which private pages of the VM process and its guest", unit: "MiB"}, private...)
+	r.add(side{name: "private pages of the VM process and its guest", unit: "MiB"}, private...)
 	r.add(side{name: "idle wake-ups of the vCPU, for the guest's own timers", unit: "/s"}, guest...)
 	polls := r.add(side{name: "idle wake-ups of all other threads", unit: "/s"}, host...)
-	r.atMost("idle wake-ups of a VM process, apart from its vCPU", polls.P50, 0, "/s")
+	r.atMost("idle wake-ups of a VM process, apart from its vCPU, p50", polls.P50, 0, "/s")
 }
 
 // wakeUps counts how often the threads of a VM's process have gone to sleep.
