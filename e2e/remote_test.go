@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/torpor/torpor/internal/keeper/keepertest"
 	"github.com/torpor/torpor/sandbox"
 	"github.com/torpor/torpor/snapshot/remote"
 )
@@ -39,6 +40,7 @@ func testMove(t *testing.T, url string) {
 
 	other, err := sandbox.Open(sandbox.Config{Home: t.TempDir()})
 	check(t, err)
+	t.Cleanup(func() { keepertest.Stop(t, other.Dir()) })
 	moved, err := other.ResumeFrom(ctx, url, sandbox.MoveOptions{Options: sandbox.Options{Name: s.Name()}})
 	check(t, err)
 	t.Cleanup(func() { check(t, moved.Remove(context.Background(), true)) })

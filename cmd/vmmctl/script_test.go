@@ -10,6 +10,7 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
+	"github.com/torpor/torpor/internal/keeper/keepertest"
 	"github.com/torpor/torpor/internal/prefix"
 	"github.com/torpor/torpor/sandbox"
 )
@@ -56,6 +57,7 @@ func removeSandboxes(t *testing.T, dir string) {
 			t.Error(err)
 		}
 	}
+	keepertest.Stop(t, dir)
 }
 
 func exits(ts *testscript.TestScript, _ bool, args []string) {

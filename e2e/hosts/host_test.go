@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/internal/keeper/keepertest"
 	"github.com/torpor/torpor/internal/probe"
 	"github.com/torpor/torpor/sandbox"
 	"github.com/torpor/torpor/snapshot/remote"
@@ -66,6 +67,7 @@ func newHost(t testing.TB, config remote.Config) *host {
 			t.Logf("the keeper's log:\n%s", log)
 		}
 		h.clear()
+		keepertest.Stop(t, h.Dir())
 	})
 	return h
 }

@@ -1,0 +1,41 @@
+// Package keepertest ends the keepers that tests have caused to start.
+package keepertest
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/torpor/torpor/internal/keeper/keeperctl"
+)
+
+// Stop returns once home has no keeper. A keeper outlives its last sandbox, and may be in the middle
+// of renewing that one's lease, so it would write into a remote's folder while the test removes it.
+func Stop(t testing.TB, home string) {
+	t.Helper()
+	pid, err := keeperctl.PID(context.Background(), home)
+	if err == nil && pid != 0 {
+		err = kill(pid)
+	}
+	if err != nil && !errors.Is(err, unix.ESRCH) {
+		t.Errorf("stop the keeper of %s: %v", home, err)
+	}
+}
+
+func kill(pid int) error {
+	fd, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	if err := unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0); err != nil {
+		return err
+	}
+	for {
+		if _, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, -1); !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
+}
