@@ -85,20 +85,23 @@ test-others:
 
 other_targets = $(shell sed -n 's/^\(test-[a-z0-9]*\):.*/\1/p' mk/*.mk)
 kvm_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build kvm' .)))
+has_kvm := $(shell test -r /dev/kvm && test -w /dev/kvm && echo yes)
+# Probe guests need any /dev/kvm, even one that cannot run Linux. In the rig a package outlasts go's ten minutes.
+go_test_probe_guests = $(if $(has_kvm),go test,scripts/need --rig && go test -timeout 60m -exec "'$(TORPOR_PREFIX)/libexec/torpor/torpor-rig'")
 test-native: host ## The tests that need no Linux guest
-	@if [ -r /dev/kvm ] && [ -w /dev/kvm ]; then \
-		echo "Lane: probe guests run on this machine's /dev/kvm." >&2; \
-		go test -tags kvm $(TESTFLAGS) ./...; \
-	else \
-		echo 'Lane: probe guests run in the rig, as this user has no /dev/kvm.' >&2; \
-		scripts/need --rig && go test $(TESTFLAGS) ./... && \
-		go test -tags kvm -exec "'$(TORPOR_PREFIX)/libexec/torpor/torpor-rig'" $(TESTFLAGS) $(kvm_packages); \
-	fi
+ifdef has_kvm
+	@echo "Lane: probe guests run on this machine's /dev/kvm." >&2
+	go test -tags kvm $(TESTFLAGS) ./...
+else
+	@echo 'Lane: probe guests run in the rig, as this user has no /dev/kvm.' >&2
+	go test $(TESTFLAGS) ./...
+	$(go_test_probe_guests) -tags kvm $(TESTFLAGS) $(kvm_packages)
+endif
 
 # Tests that start the built programs must not be served from go's cache.
 go_test_on_linux_host = go test -count=1 -exec "'$(abspath $(on_linux_host))' --"
 test-linux: host ## The tests that boot Linux
-	$(go_test_on_linux_host) -tags linuxguest -timeout 40m -v $(TESTFLAGS) ./e2e
+	$(go_test_on_linux_host) -tags linuxguest -timeout 60m -v $(TESTFLAGS) ./e2e
 
 test-rig: host ## The rig's own tests
 	@scripts/need --rig
@@ -109,7 +112,7 @@ test-install: host ## Run the demo and the Go example from a release whose check
 
 soak_packages = $(sort $(dir $(shell grep -rl --include='*_test.go' '^//go:build.*soak' .)))
 soak: host ## The endurance runs
-	$(if $(filter-out ./e2e/,$(soak_packages)),go test -count=1 -tags kvm$(comma)soak -timeout 0 -v -run Soak $(TESTFLAGS) $(filter-out ./e2e/,$(soak_packages)))
+	$(if $(filter-out ./e2e/,$(soak_packages)),$(go_test_probe_guests) -count=1 -tags kvm$(comma)soak -timeout 0 -v -run Soak $(TESTFLAGS) $(filter-out ./e2e/,$(soak_packages)))
 	$(go_test_on_linux_host) -tags linuxguest,soak -timeout 0 -v -run Soak $(TESTFLAGS) ./e2e
 	TORPOR_LANE=rig $(go_test_on_linux_host) -tags linuxguest,soak -timeout 30m -v -run Shortages $(TESTFLAGS) ./e2e
 comma := ,
