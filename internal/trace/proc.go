@@ -41,22 +41,21 @@ func MappedPages(pid int, files ...*os.File) (pages []uint32, err error) {
 	const entrySize, present = 8, 1 << 63
 	buffer := make([]byte, 8192*entrySize)
 	for line := range strings.Lines(string(maps)) {
-		var start, end, offset, inode uint64
-		var access, device string
-		if _, err := fmt.Sscanf(line, "%x-%x %s %x %s %d", &start, &end, &access, &offset, &device, &inode); err != nil {
+		m, err := parseMapping(line)
+		if err != nil {
 			return nil, fmt.Errorf("%s: %q: %w", procFile(pid, "maps"), line, err)
 		}
-		if !slices.Contains(inodes, inode) {
+		if !slices.Contains(inodes, m.inode) {
 			continue
 		}
-		for at := start; at < end; {
-			entries := buffer[:min(uint64(len(buffer)), (end-at)/pageSize*entrySize)]
+		for at := m.start; at < m.end; {
+			entries := buffer[:min(uint64(len(buffer)), (m.end-at)/pageSize*entrySize)]
 			if _, err := pagemap.ReadAt(entries, int64(at/pageSize*entrySize)); err != nil {
 				return nil, err
 			}
 			for entry := range slices.Chunk(entries, entrySize) {
 				if binary.LittleEndian.Uint64(entry)&present != 0 {
-					pages = append(pages, uint32((offset+at-start)/pageSize))
+					pages = append(pages, uint32((m.offset+at-m.start)/pageSize))
 				}
 				at += pageSize
 			}
@@ -66,6 +65,15 @@ func MappedPages(pid int, files ...*os.File) (pages []uint32, err error) {
 	return pages, nil
 }
 
+// mapping is a line of a process's maps. See proc_pid_maps(5).
+type mapping struct{ start, end, offset, inode uint64 }
+
+func parseMapping(line string) (m mapping, err error) {
+	var access, device string
+	_, err = fmt.Sscanf(line, "%x-%x %s %x %s %d", &m.start, &m.end, &access, &m.offset, &device, &m.inode)
+	return m, err
+}
+
 // HostFaults returns how many page faults the process pid has taken, its guest's included.
 // A major one waited for the disk.
 func HostFaults(pid int) (minor, major uint64, err error) {
@@ -73,11 +81,18 @@ func HostFaults(pid int) (minor, major uint64, err error) {
 	if err != nil {
 		return 0, 0, err
 	}
+	if minor, major, err = parseFaults(string(stat)); err != nil {
+		return 0, 0, fmt.Errorf("%s: %w", procFile(pid, "stat"), err)
+	}
+	return minor, major, nil
+}
+
+func parseFaults(stat string) (minor, major uint64, err error) {
 	// The program's name, in brackets, may hold anything. See proc_pid_stat(5) for what follows.
 	const minorField, majorField = 7, 9
-	fields := strings.Fields(string(stat[strings.LastIndexByte(string(stat), ')')+1:]))
+	fields := strings.Fields(stat[strings.LastIndexByte(stat, ')')+1:])
 	if len(fields) <= majorField {
-		return 0, 0, fmt.Errorf("%s is too short", procFile(pid, "stat"))
+		return 0, 0, errors.New("too few fields")
 	}
 	minor, minorErr := strconv.ParseUint(fields[minorField], 10, 64)
 	major, majorErr := strconv.ParseUint(fields[majorField], 10, 64)
