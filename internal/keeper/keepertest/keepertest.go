@@ -4,6 +4,7 @@ package keepertest
 import (
 	"context"
 	"errors"
+	"os"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -15,6 +16,9 @@ import (
 // of renewing that one's lease, so it would write into a remote's folder while the test removes it.
 func Stop(t testing.TB, home string) {
 	t.Helper()
+	if _, err := os.Stat(home); errors.Is(err, os.ErrNotExist) {
+		return // a home is made when it is first written to
+	}
 	pid, err := keeperctl.PID(context.Background(), home)
 	if err == nil && pid != 0 {
 		err = kill(pid)
