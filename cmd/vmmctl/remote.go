@@ -179,9 +179,12 @@ func (a *app) remoteRemoveCommand() *cobra.Command {
 func (a *app) remoteGCCommand() *cobra.Command {
 	var dryRun bool
 	cmd := a.command(&cobra.Command{
-		Use:     "gc REMOTE",
-		Short:   "Free the data that nothing on a remote needs",
-		Long:    "Free the data that nothing on a remote needs. It is safe beside pushes, and waits for those under way.",
+		Use:   "gc REMOTE",
+		Short: "Free the data that nothing on a remote needs",
+		Long: `Free the data that nothing on a remote needs. It is safe beside pushes, and waits for those under way.
+
+It does not see the homes that read from the remote, and can free data that they need.
+In each, first pull or push the snapshots that you keep and that "snapshots --json" marks remote.`,
 		Example: "  vmmctl remote gc s3://agents/prod",
 		RunE: a.withRemote(0, func(ctx context.Context, _ *sandbox.Home, r *remote.Remote, _ []string) error {
 			done := busy("collecting")
