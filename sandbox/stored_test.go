@@ -58,6 +58,7 @@ func TestHomesOfEarlierReleasesOpen(t *testing.T) {
 		t.Fatal("there is no stored home")
 	}
 	inTemplate, inSnapshot, asleep := storedRAM()
+	mainline := vmm.CheckHost() == nil
 	for _, archive := range archives {
 		dir := t.TempDir()
 		check(t, exec.Command("tar", "-xzf", archive, "--no-same-owner", "-C", dir).Run())
@@ -72,7 +73,7 @@ func TestHomesOfEarlierReleasesOpen(t *testing.T) {
 			if !bytes.Equal(storedBytes(t, h, id), want.bytes()) {
 				t.Errorf("%s: snapshot %s holds other bytes", archive, id)
 			}
-			if vmm.CheckHost() == nil {
+			if mainline {
 				id = withPortAccess(t, h, id)
 			}
 			// The guest was saved on one CPU. Another vendor's must refuse it by name, and offer to boot it.
@@ -92,19 +93,25 @@ func TestHomesOfEarlierReleasesOpen(t *testing.T) {
 // on which a home may have been stored, saves RFLAGS without it, and mainline KVM can then fault the guest's port I/O.
 func withPortAccess(t *testing.T, h *Home, id snapshot.ID) snapshot.ID {
 	const regsSize, rflags = 144, 136 // in struct kvm_regs
+	return withState(h, id, func(state []byte) []byte {
+		saved := regexp.MustCompile(`"regs":"([^"]+)"`).FindSubmatch(state)
+		if saved == nil {
+			t.Fatalf("snapshot %s has no registers", id)
+		}
+		regs := make([]byte, regsSize)
+		copy(regs, must(base64.StdEncoding.DecodeString(string(saved[1]))))
+		regs[rflags+1] |= 3 << 4
+		return bytes.Replace(state, saved[0], fmt.Appendf(nil, `"regs":%q`, base64.StdEncoding.EncodeToString(regs)), 1)
+	})
+}
+
+// withState returns a child of a snapshot that differs from it only by an edit of the machine's state.
+func withState(h *Home, id snapshot.ID, edit func(state []byte) []byte) snapshot.ID {
 	image := must(h.store.Load(id))
 	defer image.Close()
-	saved := regexp.MustCompile(`"regs":"([^"]+)"`).FindSubmatch(image.State)
-	if saved == nil {
-		t.Fatalf("snapshot %s has no registers", id)
-	}
-	regs := make([]byte, regsSize)
-	copy(regs, must(base64.StdEncoding.DecodeString(string(saved[1]))))
-	regs[rflags+1] |= 3 << 4
-	state := bytes.Replace(image.State, saved[0], fmt.Appendf(nil, `"regs":%q`, base64.StdEncoding.EncodeToString(regs)), 1)
 	w := must(h.store.Begin(background, id))
 	defer w.Close()
-	return must(w.Commit(snapshot.Meta{State: state})).ID
+	return must(w.Commit(snapshot.Meta{State: edit(image.State)})).ID
 }
 
 // storedBytes reads from a snapshot the pages that a memory models.
@@ -119,13 +126,11 @@ func storedBytes(t *testing.T, h *Home, id snapshot.ID) []byte {
 
 func TestASnapshotOfAnotherCPUOffersAReboot(t *testing.T) {
 	h := newHome(t)
-	image := must(h.store.Load(must(h.Templates())[0].Snapshot))
-	defer image.Close()
-	w := must(h.store.Begin(background, image.ID))
-	defer w.Close()
 	// A machine whose one CPUID leaf is blank is of no known vendor.
 	blank := fmt.Appendf(nil, `"cpuid":%q,"other":`, base64.StdEncoding.EncodeToString(make([]byte, 40)))
-	id := must(w.Commit(snapshot.Meta{State: bytes.Replace(image.State, []byte(`"cpuid":`), blank, 1)})).ID
+	id := withState(h, must(h.Templates())[0].Snapshot, func(state []byte) []byte {
+		return bytes.Replace(state, []byte(`"cpuid":`), blank, 1)
+	})
 	if _, err := h.Restore(background, string(id), Options{}); !errors.Is(err, ErrIncompatibleCPU) || !strings.Contains(err.Error(), "--reboot") {
 		t.Errorf("got %v", err)
 	}
