@@ -4,12 +4,17 @@
 // message. The link can come and go while the guest runs, and the guest never sees it do so.
 // Frames are read only when the guest has a buffer for them, so a pause loses none.
 //
+// On the link, TCP's checksums mean nothing, and its segments may be as long as an IP packet. One for the
+// guest that is longer than its connection allows is followed by that limit, in two bytes, big-endian.
+// The device cuts it up for a guest that did not accept the offloads.
+//
 // This package is not a stable API.
 package net
 
 import (
 	"errors"
 	"os"
+	"slices"
 	"sync"
 
 	"github.com/torpor/torpor/devices/virtio"
@@ -18,15 +23,20 @@ import (
 const (
 	receiveQueue  = 0
 	transmitQueue = 1
-	featureMAC    = 1 << 5
 
-	// headerSize is that of struct virtio_net_hdr_v1. No offload is offered,
-	// so only its last field, the number of buffers, is ever set.
+	featureMAC          = 1 << 5
+	featureMergeBuffers = 1 << 15
+	// Each of these is a pair: checksums, and the cutting of TCP over IPv4.
+	featuresLargeSend    = 1<<0 | 1<<11
+	featuresLargeReceive = 1<<1 | 1<<7
+
+	// headerSize is that of struct virtio_net_hdr_v1.
 	headerSize       = 12
 	headerNumBuffers = 10
 
 	ethernetSize = 14
-	maxFrame     = ethernetSize + 1500
+	maxFrame     = ethernetSize + 65535
+	trailerSize  = 2
 	// maxBacklog is how many of the guest's frames wait for a link. Later ones are dropped.
 	maxBacklog = 64
 )
@@ -43,7 +53,9 @@ type Device struct {
 	flows  flows
 	// payloads counts the frames for which hasPayload holds.
 	payloads uint64
-	buffer   [headerSize + maxFrame]byte
+	arrived  arrival
+	// The buffers are made when they are first needed, which for most guests is never.
+	incoming, outgoing []byte
 }
 
 // New returns a device with no link.
@@ -53,7 +65,7 @@ func New() *Device {
 
 // Info implements virtio.Device.
 func (d *Device) Info() virtio.Info {
-	return virtio.Info{Type: 1, Features: featureMAC, Queues: 2, Config: mac}
+	return virtio.Info{Type: 1, Features: featureMAC | featureMergeBuffers | featuresLargeSend | featuresLargeReceive, Queues: 2, Config: mac}
 }
 
 // SetKick implements virtio.Waker.
@@ -110,21 +122,27 @@ func (d *Device) transmit(q *virtio.Queue) error {
 		if chain == nil {
 			return err
 		}
-		size := chain.Readable()
-		if size >= headerSize+ethernetSize && size <= len(d.buffer) && len(d.outbox) < maxBacklog {
-			packet := make([]byte, size)
-			if _, err := chain.Read(packet); err != nil {
+		if size := chain.Readable(); size >= headerSize+ethernetSize && size <= headerSize+maxFrame && len(d.outbox) < maxBacklog {
+			d.outgoing = slices.Grow(d.outgoing[:0], size)[:size]
+			if _, err := chain.Read(d.outgoing); err != nil {
 				return err
 			}
-			d.flows.sent(packet[headerSize:])
-			d.count(packet[headerSize:])
-			d.outbox = append(d.outbox, packet[headerSize:])
+			d.send(d.outgoing[headerSize:])
 		}
 		if err := q.Push(chain); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// send passes a frame of the guest's to the link, or else keeps a copy.
+func (d *Device) send(frame []byte) {
+	d.flows.sent(frame)
+	d.count(frame)
+	if d.link == nil || d.link.send(frame, d.kick) != nil {
+		d.outbox = append(d.outbox, slices.Clone(frame))
+	}
 }
 
 // flush empties the outbox into the link. It returns false if the link is
@@ -142,34 +160,4 @@ func (d *Device) flush() bool {
 		}
 	}
 	return true
-}
-
-func (d *Device) receive(q *virtio.Queue) error {
-	for d.link != nil {
-		chain, err := q.Pop()
-		if chain == nil {
-			return err
-		}
-		n, err := d.link.receive(d.buffer[headerSize:], d.kick)
-		if err != nil {
-			q.Unpop()
-			if !errors.Is(err, errNotReady) {
-				d.detach()
-			}
-			return nil
-		}
-		// A buffer that is too small goes back empty, which a driver counts as a lost frame.
-		if packet := d.buffer[:headerSize+n]; len(packet) <= chain.Writable() {
-			packet[headerNumBuffers] = 1
-			if _, err := chain.Write(packet); err != nil {
-				return err
-			}
-			d.flows.received(packet[headerSize:])
-			d.count(packet[headerSize:])
-		}
-		if err := q.Push(chain); err != nil {
-			return err
-		}
-	}
-	return nil
 }

@@ -43,7 +43,7 @@ func write(t *testing.T, host *os.File, frame []byte) {
 	testutil.Check(t, err)
 }
 
-func numbered(i int) []byte { return bytes.Repeat([]byte{byte(i)}, maxFrame-i) }
+func numbered(i int) []byte { return bytes.Repeat([]byte{byte(i)}, 1514-i) }
 
 func packet(frame []byte) []byte { return append(make([]byte, headerSize), frame...) }
 
@@ -98,7 +98,7 @@ func TestBacklogIsBoundedAndOutlivesALink(t *testing.T) {
 
 func TestFramesOfABadSizeAreDropped(t *testing.T) {
 	d := New()
-	guest, host := virtiotest.New(t, d), attach(t, d)
+	guest, host := virtiotest.NewAccepting(t, d, featureMAC), attach(t, d)
 	for _, size := range []int{0, headerSize, headerSize + maxFrame + 1, 1 << 20} {
 		guest.Call(transmitQueue, make([]byte, size), 0)
 	}

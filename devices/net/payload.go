@@ -18,7 +18,7 @@ func (d *Device) count(frame []byte) {
 // acknowledgements, keep-alives and window probes. The last two may repeat one byte, without PSH.
 func hasPayload(frame []byte) bool {
 	if s, isTCP := parseSegment(frame); isTCP {
-		return s.flags != tcpACK || s.end-be.Uint32(s.header[4:]) > 1
+		return s.flags != tcpACK || s.end-be.Uint32(s.tcp[4:]) > 1
 	}
 	return len(frame) >= ethernetSize && be.Uint16(frame[12:]) == etherTypeIPv4
 }

@@ -27,17 +27,22 @@ const (
 type Queue struct {
 	state    QueueState
 	mem      Memory
-	eventIdx bool
+	features uint64
 	// signalled is the used index as of the last decision about an interrupt.
 	signalled uint16
 	// budget is how many more chains this call of Process may take, so that a guest
 	// which refills a queue without end cannot hold off a pause.
 	budget int
 	again  bool // the budget ran out
+	// scratch holds one entry of a ring. On the stack it would escape through Memory, and be allocated each time.
+	scratch [descSize]byte
 }
 
 // Ready reports whether the driver has set the queue up.
 func (q *Queue) Ready() bool { return q.state.Ready }
+
+// Negotiated reports whether the driver has accepted all of these features.
+func (q *Queue) Negotiated(features uint64) bool { return q.features&features == features }
 
 // Pop returns the next chain, or nil if there is none for now. Process will be called again when there is.
 func (q *Queue) Pop() (*Chain, error) {
@@ -63,6 +68,23 @@ func (q *Queue) Pop() (*Chain, error) {
 	return q.walk(head)
 }
 
+// PopRoom is Pop for as many chains as have room for n bytes together, and at least one.
+// If all that the queue can hold have less, it returns those.
+func (q *Queue) PopRoom(n int) (chains []*Chain, err error) {
+	budget := q.budget
+	for len(chains) == 0 || n > 0 && len(chains) < int(q.state.Size) {
+		chain, err := q.Pop()
+		if chain == nil {
+			q.state.NextAvail, q.budget = q.state.NextAvail-uint16(len(chains)), budget
+			return nil, err
+		}
+		chains, n = append(chains, chain), n-chain.Writable()
+		q.budget++ // The last ones may overdraw it.
+	}
+	q.budget = max(0, budget-len(chains))
+	return chains, nil
+}
+
 // Unpop puts back the chain that Pop just returned, for a device that found it had no use for it.
 func (q *Queue) Unpop() {
 	q.state.NextAvail--
@@ -76,7 +98,7 @@ func (q *Queue) Watch() (int, error) {
 		return 0, nil
 	}
 	pending, err := q.pending()
-	if err == nil && q.eventIdx {
+	if err == nil && q.Negotiated(featureEventIdx) {
 		// Ask for a notification, then look again: the driver may have added one in between.
 		if err = q.mem.Store16(s.Used+ringEntries+usedSize*uint64(s.Size), s.NextAvail+pending); err == nil {
 			pending, err = q.pending()
@@ -99,7 +121,7 @@ func (q *Queue) walk(head uint16) (*Chain, error) {
 	chain := &Chain{Head: head, mem: q.mem}
 	table, count, indirect := q.state.Desc, uint32(q.state.Size), false
 	var bytes uint64
-	var desc [descSize]byte
+	desc := &q.scratch
 	for index, steps := head, 0; ; steps++ {
 		if uint32(index) >= count || steps > MaxQueueSize {
 			return nil, errors.New("descriptor chain loops or leaves its table")
@@ -137,19 +159,20 @@ func (q *Queue) walk(head uint16) (*Chain, error) {
 // Adopt makes a chain that was saved in a snapshot usable again.
 func (q *Queue) Adopt(c *Chain) { c.mem = q.mem }
 
-// Push returns a chain to the driver. The transport interrupts it when Process returns.
-func (q *Queue) Push(c *Chain) error {
+// Push returns chains to the driver, all in one step. The transport interrupts it when Process returns.
+func (q *Queue) Push(chains ...*Chain) error {
 	s := &q.state
 	if !s.Ready {
 		return errors.New("queue was disabled with a request in flight")
 	}
-	var entry [usedSize]byte
-	binary.LittleEndian.PutUint32(entry[:], uint32(c.Head))
-	binary.LittleEndian.PutUint32(entry[4:], c.Written)
-	if err := q.mem.Write(entry[:], s.Used+ringEntries+usedSize*uint64(s.NextUsed%s.Size)); err != nil {
-		return err
+	for _, c := range chains {
+		binary.LittleEndian.PutUint32(q.scratch[:], uint32(c.Head))
+		binary.LittleEndian.PutUint32(q.scratch[4:], c.Written)
+		if err := q.mem.Write(q.scratch[:usedSize], s.Used+ringEntries+usedSize*uint64(s.NextUsed%s.Size)); err != nil {
+			return err
+		}
+		s.NextUsed++
 	}
-	s.NextUsed++
 	return q.mem.Store16(s.Used+ringIndex, s.NextUsed)
 }
 
@@ -177,7 +200,7 @@ func (q *Queue) wantsInterrupt() (bool, error) {
 	if old == s.NextUsed {
 		return false, nil
 	}
-	if !q.eventIdx {
+	if !q.Negotiated(featureEventIdx) {
 		flags, err := q.mem.Load16(s.Avail)
 		return flags&noInterrupt == 0, err
 	}

@@ -121,7 +121,7 @@ func (t *Transport) process() (again bool) {
 		return false
 	}
 	for _, q := range t.queues {
-		q.eventIdx, q.budget, q.again = t.regs.Features&featureEventIdx != 0, MaxQueueSize/4, false
+		q.features, q.budget, q.again = t.regs.Features, MaxQueueSize/4, false
 	}
 	err := t.device.Process(t.queues)
 	var causes uint32

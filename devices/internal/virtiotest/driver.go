@@ -44,6 +44,11 @@ type Driver struct {
 
 // New sets a device up as Linux would, accepting its own features and none for rings.
 func New(t testing.TB, device virtio.Device) *Driver {
+	return NewAccepting(t, device, device.Info().Features)
+}
+
+// NewAccepting is New for a driver that knows only some of the device's features.
+func NewAccepting(t testing.TB, device virtio.Device, features uint64) *Driver {
 	ram, err := memmap.New(ramSize)
 	if err != nil {
 		t.Fatal(err)
@@ -55,12 +60,11 @@ func New(t testing.TB, device virtio.Device) *Driver {
 		d.check(ram.Close())
 	})
 	d.Transport.Resume()
-	info := device.Info()
-	d.Store(0x20, uint32(info.Features))
+	d.Store(0x20, uint32(features))
 	d.Store(0x24, 1)
-	d.Store(0x20, uint32(info.Features>>32)|1) // VIRTIO_F_VERSION_1
+	d.Store(0x20, uint32(features>>32)|1) // VIRTIO_F_VERSION_1
 	d.Store(0x70, 11)
-	for n := range info.Queues {
+	for n := range device.Info().Queues {
 		desc, avail, used := ringsAt(n)
 		for _, w := range [][2]uint64{{0x30, uint64(n)}, {0x38, queueSize}, {0x80, desc}, {0x90, avail}, {0xa0, used}, {0x44, 1}} {
 			d.Store(w[0], uint32(w[1]))

@@ -3,6 +3,7 @@ package netstack
 import (
 	"bytes"
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"math"
 	"net/netip"
@@ -25,8 +26,10 @@ import (
 const (
 	guestMAC   = "\x02\x54\x50\x00\x00\x02"
 	gatewayMAC = "\x02\x54\x50\x00\x00\x01"
-	maxFrame   = 14 + 1500
 	nicID      = 1
+	// A frame on the guest's network has at most wireFrame bytes. On the link, one of TCP may have maxFrame: see package devices/net.
+	wireFrame = header.EthernetMinimumSize + 1500
+	maxFrame  = header.EthernetMinimumSize + math.MaxUint16
 	// tcpBuffer is per connection and direction.
 	tcpBuffer = 128 << 10
 )
@@ -39,7 +42,8 @@ type endpoint struct {
 }
 
 func newEndpoint(mac tcpip.LinkAddress, addr netip.Addr, emit func([]byte)) (*endpoint, error) {
-	e := &endpoint{Endpoint: channel.New(0, maxFrame, mac), stack: newStack(), emit: emit}
+	e := &endpoint{Endpoint: channel.New(0, wireFrame, mac), stack: newStack(), emit: emit}
+	e.LinkEPCapabilities, e.SupportedGSOKind = stack.CapabilityRXChecksumOffload, stack.HostGSOSupported
 	own := tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: toStack(addr).WithPrefix()}
 	if err := cmp.Or(
 		tuneTCP(e.stack),
@@ -81,10 +85,17 @@ func tuneTCP(s *stack.Stack) tcpip.Error {
 	return nil
 }
 
+// GSOMaxSize implements stack.GSOEndpoint.
+func (*endpoint) GSOMaxSize() uint32 { return math.MaxUint16 }
+
 // WritePackets implements stack.LinkEndpoint.
 func (e *endpoint) WritePackets(packets stack.PacketBufferList) (int, tcpip.Error) {
 	for _, p := range packets.AsSlice() {
-		e.emit(bytes.Join(p.AsSlices(), nil))
+		parts := p.AsSlices()
+		if gso := p.GSOOptions; gso.Type != stack.GSONone && p.Data().Size() > int(gso.MSS) {
+			parts = append(parts, binary.BigEndian.AppendUint16(nil, gso.MSS))
+		}
+		e.emit(bytes.Join(parts, nil))
 	}
 	return packets.Len(), nil
 }

@@ -102,7 +102,7 @@ func (o *outbox) classify(frame []byte) kind {
 func (o *outbox) noteWindow(f flow, segment header.TCP) (widened bool) {
 	was, narrow := o.narrow[f]
 	delete(o.narrow, f)
-	if segment.WindowSize() < maxFrame && !segment.Flags().Contains(header.TCPFlagRst) {
+	if segment.WindowSize() < wireFrame && !segment.Flags().Contains(header.TCPFlagRst) {
 		if len(o.narrow) >= 2*(wire.MaxTCP+wire.MaxHalfClosed) { // Most of them have ended.
 			clear(o.narrow)
 		}

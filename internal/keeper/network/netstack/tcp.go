@@ -147,13 +147,16 @@ func (s *session) splice(host *hostConn, ep tcpip.Endpoint, events *waiter.Queue
 	drop()
 }
 
+// relayBuffer is about as much data as one frame on the link can hold.
+const relayBuffer = 56 << 10
+
 type halfCloser interface {
 	io.Writer
 	CloseWrite() error
 }
 
 func relay(dst halfCloser, src io.Reader) error {
-	if _, err := io.Copy(dst, src); err != nil {
+	if _, err := io.CopyBuffer(dst, src, make([]byte, relayBuffer)); err != nil {
 		return err
 	}
 	return dst.CloseWrite()
