@@ -66,6 +66,20 @@ func startWriteback(f file, off, n int64) {
 	}
 }
 
+// evict drops the whole batches up to the end of a write from the page cache, once the disk has them.
+// The kernel reports a lost write only once, so its error must count as that of a Sync.
+func evict(f file, off, n int64) error {
+	first, end := off/writeBatch*writeBatch, (off+n)/writeBatch*writeBatch
+	if first == end {
+		return nil
+	}
+	if err := unix.SyncFileRange(int(f.Fd()), first, end-first, unix.SYNC_FILE_RANGE_WAIT_BEFORE); err != nil {
+		return os.NewSyscallError("sync_file_range", err)
+	}
+	_ = unix.Fadvise(int(f.Fd()), first, end-first, unix.FADV_DONTNEED) // only advice
+	return nil
+}
+
 // openRead is os.Open without the four system calls that offer the file to
 // the poller. A restore opens dozens of files.
 func openRead(path string) (*os.File, error) {

@@ -6,8 +6,14 @@ import (
 	"github.com/torpor/torpor/snapshot/frames"
 )
 
-// writeBatch is how much a packFile gathers for one write.
-const writeBatch = 1 << 20
+const (
+	// writeBatch is how much a packFile gathers for one write.
+	writeBatch = 1 << 20
+	// Only the first keptCached bytes of a pack stay in the page cache. The rest would push out the pages of
+	// other sandboxes, and would take fresh memory, which is slow to get. They leave it evictLag behind the writer.
+	keptCached = 128 << 20
+	evictLag   = 32 << 20
+)
 
 // A packFile lays sealed frames out in a new pack.
 type packFile struct {
@@ -62,6 +68,9 @@ func (p *packFile) flush() error {
 	go func() {
 		_, err := p.WriteAt(batch, off)
 		startWriteback(p.file, off, int64(len(batch)))
+		if old := off - evictLag; err == nil && old >= keptCached {
+			err = evict(p.file, old, int64(len(batch)))
+		}
 		done <- err
 	}()
 	return nil
