@@ -22,6 +22,7 @@ import (
 	"golang.org/x/net/http/httpproxy"
 
 	"github.com/torpor/torpor/internal/base/fsutil"
+	"github.com/torpor/torpor/internal/base/quiet"
 	"github.com/torpor/torpor/internal/keeper"
 	"github.com/torpor/torpor/internal/keeper/network"
 	"github.com/torpor/torpor/internal/keeper/network/netstack"
@@ -35,6 +36,7 @@ import (
 const netstackCommand = "netstack"
 
 func main() {
+	quiet.SpareLoneCPU()
 	if err := run(os.Args[1:]); err != nil {
 		fmt.Fprintln(os.Stderr, "vmmctl:", err)
 		os.Exit(1)

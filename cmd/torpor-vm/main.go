@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/torpor/torpor/internal/base/quiet"
 	"github.com/torpor/torpor/internal/vm/host"
 )
 
 func main() {
+	quiet.SpareLoneCPU()
 	if err := host.Run(); err != nil {
 		fmt.Fprintln(os.Stderr, "torpor-vm:", err)
 		os.Exit(1)

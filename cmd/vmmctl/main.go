@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/torpor/torpor/internal/base/quiet"
 	"github.com/torpor/torpor/internal/base/usage"
 	"github.com/torpor/torpor/sandbox"
 )
@@ -28,6 +29,7 @@ const (
 )
 
 func main() {
+	quiet.SpareLoneCPU()
 	a := &app{signals: catchSignals()}
 	os.Exit(a.run(os.Args[1:]))
 }

@@ -65,7 +65,7 @@ func New() *Device {
 
 // Info implements virtio.Device.
 func (d *Device) Info() virtio.Info {
-	return virtio.Info{Type: 1, Features: featureMAC | featureMergeBuffers | featuresLargeSend | featuresLargeReceive, Queues: 2, Config: mac}
+	return virtio.Info{Type: 1, Features: featureMAC | featureMergeBuffers | featuresLargeSend | featuresLargeReceive, Queues: 2, Config: mac, Prompt: true}
 }
 
 // SetKick implements virtio.Waker.

@@ -23,6 +23,9 @@ type Info struct {
 	Features uint64 // the device's own bits; the transport adds its own
 	Queues   int
 	Config   []byte // the read-only configuration space
+	// Prompt says that Process never waits for the host. A vCPU that notifies such a device
+	// calls it at once, which costs less than waking another thread.
+	Prompt bool
 }
 
 // Device is what sits behind a Transport.

@@ -81,7 +81,7 @@ func (t *Transport) Write(off uint64, data []byte) {
 	}
 	switch value := binary.LittleEndian.Uint32(data); off {
 	case regQueueNotify:
-		t.kick()
+		t.notify()
 	case regInterruptAck:
 		t.interrupts.And(^value)
 	default:

@@ -90,27 +90,45 @@ func (t *Transport) Resume() {
 }
 
 func (t *Transport) kick() {
-	t.schedule.Lock()
-	defer t.schedule.Unlock()
-	t.kicked = true
-	if !t.working && !t.paused {
-		t.working = true
+	if t.claim() {
 		go t.work()
 	}
 }
 
-func (t *Transport) work() {
+// notify is kick for a vCPU, which does one round of a prompt device's work itself.
+func (t *Transport) notify() {
+	if t.claim() && (!t.info.Prompt || t.round()) {
+		go t.work()
+	}
+}
+
+// claim notes that there is work, and reports whether it falls to the caller.
+func (t *Transport) claim() bool {
 	t.schedule.Lock()
 	defer t.schedule.Unlock()
-	for t.kicked && !t.paused {
-		t.kicked = false
-		t.schedule.Unlock()
-		again := t.process()
-		t.schedule.Lock()
-		t.kicked = t.kicked || again
+	if t.working || t.paused {
+		t.kicked = true
+		return false
 	}
-	t.working = false
-	t.idle.Broadcast()
+	t.working, t.kicked = true, false
+	return true
+}
+
+func (t *Transport) work() {
+	for t.round() {
+	}
+}
+
+// round does the work that was claimed. It reports whether there is more, which is then claimed too.
+func (t *Transport) round() bool {
+	again := t.process()
+	t.schedule.Lock()
+	defer t.schedule.Unlock()
+	t.working, t.kicked = (again || t.kicked) && !t.paused, false
+	if !t.working {
+		t.idle.Broadcast()
+	}
+	return t.working
 }
 
 // process runs the device once, and reports whether it left work undone.

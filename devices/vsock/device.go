@@ -61,7 +61,7 @@ func New(accept Acceptor) *Device {
 
 // Info implements virtio.Device.
 func (d *Device) Info() virtio.Info {
-	return virtio.Info{Type: 19, Queues: 3, Config: binary.LittleEndian.AppendUint64(nil, guestCID)}
+	return virtio.Info{Type: 19, Queues: 3, Config: binary.LittleEndian.AppendUint64(nil, guestCID), Prompt: true}
 }
 
 // SetKick implements virtio.Waker.

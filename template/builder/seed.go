@@ -36,6 +36,8 @@ const cmdline = "console=ttyS0 quiet panic=-1 pci=off cryptomgr.notests swiotlb=
 	" nowatchdog tsc=nowatchdog" +
 	// A huge page turns one touched byte into 2 MiB of host memory.
 	" transparent_hugepage=madvise" +
+	// Zeroing each allocation writes pages that nothing else would, and each is then a clone's own.
+	" init_on_alloc=0" +
 	// Report free blocks from 64 KiB up, and not only those of 2 MiB.
 	" page_reporting.page_reporting_order=4"
 

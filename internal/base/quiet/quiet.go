@@ -1,4 +1,4 @@
-// Package quiet keeps the Go runtime from waking an idle guest.
+// Package quiet keeps the Go runtime from waking an idle guest, or interrupting a busy CPU.
 package quiet
 
 import (
@@ -30,10 +30,17 @@ func Runtime(procs int) {
 
 // markTimers gives every thread TimerSlack, which later ones inherit. Only root may, as in a guest.
 func markTimers() {
-	threads, _ := os.ReadDir("/proc/self/task")
-	for _, thread := range threads {
-		_ = os.WriteFile("/proc/"+thread.Name()+"/timerslack_ns", strconv.AppendInt(nil, int64(TimerSlack), 10), 0)
+	for i, thread := range threads() {
+		if i == monitor {
+			setSlack(thread, MonitorSlack)
+		} else {
+			setSlack(thread, TimerSlack)
+		}
 	}
+}
+
+func setSlack(thread string, slack time.Duration) {
+	_ = os.WriteFile("/proc/"+thread+"/timerslack_ns", strconv.AppendInt(nil, int64(slack), 10), 0)
 }
 
 // moveMemoryLimit sets the limit by the live heap, now and after each collection.

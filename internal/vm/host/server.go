@@ -122,17 +122,6 @@ func (s *server) dial(conn *os.File, port uint32, role proto.Role) error {
 	return nil
 }
 
-// join copies both ways, and closes both when either side has finished: no protocol here half-closes.
-func join(socket, guest io.ReadWriteCloser) {
-	go func() {
-		_, _ = io.Copy(struct{ io.Writer }{guest}, struct{ io.Reader }{socket})
-		_ = guest.Close()
-	}()
-	_, _ = io.Copy(struct{ io.Writer }{socket}, guest)
-	_ = guest.Close()
-	_ = socket.Close()
-}
-
 // capture calls approve, which may still refuse, once the guest has been paused and its pages sent.
 func (s *server) capture(conn *os.File, suspend bool, approve func(*proto.Saved) error) error {
 	defer s.activity.excludeOwnCPU()

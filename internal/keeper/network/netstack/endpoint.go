@@ -1,12 +1,12 @@
 package netstack
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
 	"math"
 	"net/netip"
+	"sync"
 	"time"
 
 	"gvisor.dev/gvisor/pkg/buffer"
@@ -30,8 +30,9 @@ const (
 	// A frame on the guest's network has at most wireFrame bytes. On the link, one of TCP may have maxFrame: see package devices/net.
 	wireFrame = header.EthernetMinimumSize + 1500
 	maxFrame  = header.EthernetMinimumSize + math.MaxUint16
-	// tcpBuffer is per connection and direction.
-	tcpBuffer = 128 << 10
+	// These are for each connection. What is sent to the guest should last for several of the longest frames.
+	receiveBuffer = 128 << 10
+	sendBuffer    = 256 << 10
 )
 
 // An endpoint is a stack with one Ethernet interface, whose frames are plain slices.
@@ -75,8 +76,8 @@ func tuneTCP(s *stack.Stack) tcpip.Error {
 		// With RACK, the stack takes seconds to recover from the loss of a window.
 		new(tcpip.TCPRecovery(0)),
 		new(tcpip.TCPSACKEnabled(true)),
-		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: tcpBuffer, Max: tcpBuffer},
-		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: tcpBuffer, Max: tcpBuffer},
+		&tcpip.TCPSendBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: sendBuffer, Max: sendBuffer},
+		&tcpip.TCPReceiveBufferSizeRangeOption{Min: tcp.MinBufferSize, Default: receiveBuffer, Max: receiveBuffer},
 	} {
 		if err := s.SetTransportProtocolOption(tcp.ProtocolNumber, option); err != nil {
 			return err
@@ -91,13 +92,36 @@ func (*endpoint) GSOMaxSize() uint32 { return math.MaxUint16 }
 // WritePackets implements stack.LinkEndpoint.
 func (e *endpoint) WritePackets(packets stack.PacketBufferList) (int, tcpip.Error) {
 	for _, p := range packets.AsSlice() {
-		parts := p.AsSlices()
-		if gso := p.GSOOptions; gso.Type != stack.GSONone && p.Data().Size() > int(gso.MSS) {
-			parts = append(parts, binary.BigEndian.AppendUint16(nil, gso.MSS))
+		frame := newFrame(p.Size())
+		for _, part := range p.AsSlices() {
+			frame = append(frame, part...)
 		}
-		e.emit(bytes.Join(parts, nil))
+		if gso := p.GSOOptions; gso.Type != stack.GSONone && p.Data().Size() > int(gso.MSS) {
+			frame = binary.BigEndian.AppendUint16(frame, gso.MSS)
+		}
+		e.emit(frame)
 	}
 	return packets.Len(), nil
+}
+
+// A longFrame has room for any frame, and the two bytes that may follow it.
+type longFrame = [maxFrame + 2]byte
+
+var longFrames = sync.Pool{New: func() any { return new(longFrame) }}
+
+// newFrame returns an empty frame with room for size bytes.
+func newFrame(size int) []byte {
+	if size <= maxFrame/8 {
+		return make([]byte, 0, size+2)
+	}
+	return longFrames.Get().(*longFrame)[:0]
+}
+
+// recycle takes back a frame that has been sent.
+func recycle(frame []byte) {
+	if cap(frame) == len(longFrame{}) {
+		longFrames.Put((*longFrame)(frame[:cap(frame)]))
+	}
 }
 
 func (e *endpoint) inject(frame []byte) {

@@ -82,6 +82,7 @@ func send(link *os.File, out *outbox, stop <-chan struct{}) bool {
 			if _, err := link.Write(frame); err != nil {
 				return false
 			}
+			recycle(frame)
 		case <-stop:
 			return true
 		}

@@ -95,7 +95,7 @@ func (s *session) configure() error {
 	); err != nil {
 		return errors.New(err.String())
 	}
-	s.stack.SetTransportProtocolHandler(tcp.ProtocolNumber, tcp.NewForwarder(s.stack, tcpBuffer, wire.MaxTCP, s.forwardTCP).HandlePacket)
+	s.stack.SetTransportProtocolHandler(tcp.ProtocolNumber, tcp.NewForwarder(s.stack, receiveBuffer, wire.MaxTCP, s.forwardTCP).HandlePacket)
 	s.stack.SetTransportProtocolHandler(udp.ProtocolNumber, udp.NewForwarder(s.stack, s.forwardUDP).HandlePacket)
 	dns, err := gonet.DialUDP(s.stack, &tcpip.FullAddress{NIC: nicID, Addr: toStack(wire.DNSAddr), Port: dnsPort}, nil, ipv4.ProtocolNumber)
 	if err != nil {
