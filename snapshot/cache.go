@@ -2,13 +2,11 @@ package snapshot
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -29,11 +27,6 @@ const (
 	maxStampSize = 128
 	// useResolution spares most restores the write that records a use.
 	useResolution = time.Minute
-	// unpackBatch is how many pages are unpacked at once.
-	unpackBatch = 2048
-	// maxWrite bounds a write, and with it the page cache's folios. A later change
-	// of one page dirties its whole folio, and a touch of one can map it all.
-	maxWrite = frames.FramePages * PageSize
 )
 
 // A cacheEntry says what a cache file holds.
@@ -235,75 +228,6 @@ func (s *Store) writeStamp(name string, f descriptor) error {
 		return err
 	}
 	return s.writeFile(s.path(cacheDir, name+stampSuffix), stamp, (*draft).rename)
-}
-
-func (e cacheEntry) unpack(ctx context.Context, f file) error {
-	if err := f.Truncate(frames.Pages(e.space.Size()) * PageSize); err != nil {
-		return err
-	}
-	return e.runs(ctx, e.walk(e.extents), writeTo(f))
-}
-
-func writeTo(f file) func(data []byte, off int64) error {
-	return func(data []byte, off int64) error {
-		for piece := range slices.Chunk(data, maxWrite) {
-			if _, err := f.WriteAt(piece, off); err != nil {
-				return err
-			}
-			startWriteback(f, off, int64(len(piece)))
-			off += int64(len(piece))
-		}
-		return nil
-	}
-}
-
-// A pageWalk visits pages that are not zero, in order.
-type pageWalk func(visit func(page int64) error) error
-
-// walk returns the walk of the entry's pages within extents.
-func (e cacheEntry) walk(extents []Extent) pageWalk {
-	return func(visit func(int64) error) error {
-		visitor := frames.Visitor{Page: func(page int64, _ frames.Ref) error { return visit(page) }}
-		for _, x := range extents {
-			if err := e.space.Walk(x.Off/PageSize, x.End()/PageSize, visitor); err != nil {
-				return err
-			}
-		}
-		return nil
-	}
-}
-
-// runs hands fn the content of the pages that walk visits, in runs of neighbours.
-func (e cacheEntry) runs(ctx context.Context, walk pageWalk, fn func(data []byte, off int64) error) error {
-	var pages []uint32
-	var buf []byte
-	flush := func() error {
-		buf = slices.Grow(buf[:0], len(pages)*PageSize)[:len(pages)*PageSize]
-		err := e.space.Prefetch(pages, func(page uint32, data []byte) error {
-			i, _ := slices.BinarySearch(pages, page)
-			copy(buf[i*PageSize:], data)
-			return nil
-		})
-		for first, i := 0, 1; i <= len(pages) && err == nil; i++ {
-			if i == len(pages) || pages[i] != pages[i-1]+1 {
-				err = fn(buf[first*PageSize:i*PageSize], int64(pages[first])*PageSize)
-				first = i
-			}
-		}
-		pages = pages[:0]
-		return errors.Join(err, ctx.Err())
-	}
-	var flushErr error // kept apart, since Walk would name the snapshot twice
-	err := walk(func(page int64) error {
-		if pages = append(pages, uint32(page)); len(pages) == unpackBatch {
-			flushErr = flush()
-		}
-		return flushErr
-	})
-	if err != nil {
-		return cmp.Or(flushErr, err)
-	}
-	return flush()
 }
 
 // A cacheName is the meaning of a name in the cache.

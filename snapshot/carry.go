@@ -169,7 +169,7 @@ func (e cacheEntry) update(ctx context.Context, f file, was cacheEntry) error {
 	}
 	// The new extents may also have closed over pages that did not change.
 	for _, pages := range []pageWalk{changed, e.walk(without(e.extents, was.extents))} {
-		if err := e.runs(ctx, pages, writeTo(f)); err != nil {
+		if err := e.write(ctx, f, pages); err != nil {
 			return err
 		}
 	}

@@ -2,14 +2,16 @@ package snapshot
 
 import (
 	"bytes"
+	"runtime"
 	"sync"
 
 	"github.com/torpor/torpor/snapshot/frames"
 )
 
 const (
-	// pipelineDepth is how many frames may be in compression at once.
+	// pipelineDepth is how many frames may be in compression at once, if there are the CPUs for it.
 	pipelineDepth = 32
+	framesPerCPU  = 4
 	// readBackFrames is how many written frames stay decoded for comparison.
 	readBackFrames = 16
 )
@@ -83,7 +85,7 @@ func (p *packer) endFrame() error {
 	}
 	go j.seal(p.out.id, p.next)
 	p.next++
-	return p.drain(pipelineDepth - 1)
+	return p.drain(uint32(min(framesPerCPU*runtime.NumCPU(), pipelineDepth) - 1))
 }
 
 // drain writes frames until no more than keep are in compression.

@@ -263,7 +263,7 @@ func (v *verifier) checkCached(ctx context.Context, e cacheEntry) error {
 	v.report.CacheFiles++
 	var checked int64
 	var got []byte
-	err := e.runs(ctx, e.walk(e.extents), func(want []byte, off int64) error {
+	err := e.runs(ctx, func(want []byte, off int64) error {
 		if err := checkZeros(f, checked, off); err != nil {
 			return err
 		}

@@ -30,6 +30,7 @@ const (
 
 func main() {
 	quiet.SpareLoneCPU()
+	quiet.CollectLate()
 	a := &app{signals: catchSignals()}
 	os.Exit(a.run(os.Args[1:]))
 }

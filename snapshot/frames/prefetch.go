@@ -156,14 +156,19 @@ func (p *prefetch) nextRun() (run []want) {
 	return run
 }
 
+var runBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
 func (p *prefetch) work() {
 	decoded := buffers.Get().(*Buffer)
 	defer buffers.Put(decoded)
-	var stored []byte
+	stored := runBuffers.Get().(*[]byte)
+	defer runBuffers.Put(stored)
 	for run := p.nextRun(); run != nil; run = p.nextRun() {
 		size := int(run[len(run)-1].end - run[0].start)
-		stored = slices.Grow(stored[:0], size)[:size]
-		if err := p.load(run, stored, decoded); err != nil {
+		if size > len(*stored) { // It costs only what is filled.
+			*stored = make([]byte, max(size, maxRun))
+		}
+		if err := p.load(run, (*stored)[:size], decoded); err != nil {
 			p.fail(p.space.wrap(err))
 		}
 	}

@@ -58,3 +58,9 @@ func moveMemoryLimit(struct{}) {
 	debug.SetMemoryLimit(overhead + 2*value(0) + heapSlack)
 	runtime.AddCleanup(new(*int), moveMemoryLimit, struct{}{})
 }
+
+// CollectLate spares a program that seldom runs for long its first collections, up to a heap of 32 MiB.
+func CollectLate() {
+	usual := debug.SetGCPercent(800) // The first is due at this share of 4 MiB.
+	runtime.AddCleanup(new(*int), func(percent int) { debug.SetGCPercent(percent) }, usual)
+}
