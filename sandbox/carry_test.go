@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/torpor/torpor/memmap"
+	"github.com/torpor/torpor/snapshot"
 )
 
 func TestMappedRAMIsUnpackedOnceInASandboxsLife(t *testing.T) {
@@ -47,19 +47,36 @@ func TestMappedRAMIsUnpackedOnceInASandboxsLife(t *testing.T) {
 	verifyStore(t, h)
 }
 
-func TestRAMIsUnpackedAheadOfANearAlarm(t *testing.T) {
+func TestRAMIsUnpackedAheadOfANearWake(t *testing.T) {
 	h := newHome(t)
 	s, m := create(t, h, "box"), newMemory()
 	m.fill(t, s, 100, 1500, 2)
 	must(s.SleepWhenIdle(background, IdlePolicy{Idle: 100 * time.Millisecond}))
-	r := must(s.read())
-	for _, alarm := range []time.Duration{time.Hour, time.Minute} {
-		r.Sleep.WakeAt = time.Now().Add(alarm)
-		s.carryRAM(background, r, nil)
-		unpacked := len(must(filepath.Glob(filepath.Join(h.dir, "store", "cache", "*.carried")))) > 0
-		if want := alarm == time.Minute || memmap.CanPage() != nil; unpacked != want {
-			t.Errorf("with an alarm in %v, unpacked = %v", alarm, unpacked)
+	r, now := *must(s.read()), time.Now()
+	old, later := r, now.Add(time.Hour)
+	old.Created = now.Add(-time.Hour)
+	ringing := func(at time.Time) record {
+		changed := r
+		changed.Sleep.WakeAt = at
+		return changed
+	}
+	for name, c := range map[string]struct {
+		r    record
+		now  time.Time
+		want bool
+	}{
+		"new":            {r, now, true},
+		"saved just now": {old, now, true},
+		"long unsaved":   {r, later, false},
+		"near alarm":     {ringing(later.Add(time.Minute)), later, true},
+		"far alarm":      {ringing(later.Add(time.Hour)), later, false},
+	} {
+		if got := s.wakesSoon(&c.r, []snapshot.ID{r.Snapshot, ""}, c.now); got != c.want {
+			t.Errorf("%s: wakesSoon = %v", name, got)
 		}
+	}
+	if unpacked := must(filepath.Glob(filepath.Join(h.dir, "store", "cache", "*.carried"))); len(unpacked) != 1 {
+		t.Errorf("the cache has %v", unpacked)
 	}
 	if woke := must(s.Resume(background, WakeOptions{})); woke.Paging != PagingMmap {
 		t.Errorf("it woke by %s", woke.Paging)

@@ -82,8 +82,7 @@ func (s *Sandbox) stop(ctx context.Context, r *record, status client.Status, how
 	}
 	s.dir.RemoveCgroup()
 	if err == nil {
-		s.carryRAM(ctx, r, former)
-		s.dropSleeps(ctx, r, former)
+		s.supersede(ctx, r, former)
 	}
 	if err == nil && !r.activeAsleep() {
 		s.dropFromIndex()
@@ -185,9 +184,7 @@ func (s *Sandbox) recommit(ctx context.Context, r *record, meta snapshot.Meta) (
 	}
 	r.Snapshot = info.ID
 	if err = s.write(r); err == nil {
-		former := []snapshot.ID{image.ID}
-		s.carryRAM(ctx, r, former)
-		s.dropSleeps(ctx, r, former)
+		s.supersede(ctx, r, []snapshot.ID{image.ID})
 	}
 	return info, err
 }

@@ -69,7 +69,7 @@ func (s *Store) OwnFile(ctx context.Context, img *Image) (*os.File, error) {
 	}
 	// A program may have been killed between a commit and CarryRAM. If this fails too, the RAM is unpacked.
 	if parent := publicID(img.reader.Manifest().Parent); !s.hasCached(img.ID, carriedSuffix) && s.hasCached(parent, carriedSuffix) {
-		_ = s.carry(ctx, parent, img)
+		_ = s.carry(ctx, parent, img, nil)
 	}
 	if s.hasCached(img.ID, carriedSuffix) || !s.hasCached(img.ID, ownSuffix) {
 		e, _ = carriedEntry(img)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -30,16 +31,25 @@ func carriedEntry(img *Image) (cacheEntry, bool) {
 	return e, ok
 }
 
-// CarryRAM makes the unpacked RAM of a machine that has stopped into that of its snapshot current, at the cost
-// of what differs, so that OwnFile will have nothing to do. former are the snapshots that the machine referred
-// to before, and must not have been dropped yet. It does nothing if none of them has such a file, unless create
-// is set: it then unpacks current if that costs about what its commit did. A failure loses only the cache file.
-func (s *Store) CarryRAM(ctx context.Context, create bool, current ID, former ...ID) error {
-	former = slices.DeleteFunc(slices.Clone(former), func(id ID) bool { return id == current || !s.hasCached(id, carriedSuffix) })
-	if len(former) == 0 && !create {
+// A Carry names the snapshots of a machine that has stopped.
+type Carry struct {
+	// To is its snapshot, and From are those that it referred to before, which must not have been dropped yet.
+	To   ID
+	From []ID
+	// Create has To unpacked if none of From has such a file, and if that costs about what its commit did.
+	Create bool
+	// Meanwhile, if set, may be called once From is no longer needed, while the disk is at work.
+	Meanwhile func()
+}
+
+// CarryRAM makes a machine's unpacked RAM into that of its new snapshot, at the cost of what
+// differs, so that OwnFile will have nothing to do. A failure loses only the cache file.
+func (s *Store) CarryRAM(ctx context.Context, c Carry) error {
+	former := slices.DeleteFunc(slices.Clone(c.From), func(id ID) bool { return id == c.To || !s.hasCached(id, carriedSuffix) })
+	if len(former) == 0 && !c.Create {
 		return nil
 	}
-	img, err := s.Load(current)
+	img, err := s.Load(c.To)
 	if err != nil {
 		return err
 	}
@@ -49,14 +59,14 @@ func (s *Store) CarryRAM(ctx context.Context, create bool, current ID, former ..
 		return nil
 	}
 	for _, id := range former {
-		if err = s.carry(ctx, id, img); !errors.Is(err, errCannotCarry) {
-			return named(current, err)
+		if err = s.carry(ctx, id, img, c.Meanwhile); !errors.Is(err, errCannotCarry) {
+			return named(c.To, err)
 		}
 	}
-	if !create || img.Remote() || !isCheapToUnpack(img.reader.Manifest(), e) {
+	if !c.Create || img.Remote() || !isCheapToUnpack(img.reader.Manifest(), e) {
 		return nil
 	}
-	f, err := s.cacheFile(ctx, current, e)
+	f, err := s.cacheFile(ctx, c.To, e)
 	if err != nil {
 		return err
 	}
@@ -81,7 +91,7 @@ func isCheapToUnpack(m *frames.Manifest, e cacheEntry) bool {
 var errCannotCarry = errors.New("the unpacked RAM cannot be carried")
 
 // carry turns from's carried file into that of to.
-func (s *Store) carry(ctx context.Context, from ID, to *Image) error {
+func (s *Store) carry(ctx context.Context, from ID, to *Image, meanwhile func()) error {
 	unlock, err := s.lockCached(ctx, to.ID)
 	if err != nil {
 		return err
@@ -94,7 +104,8 @@ func (s *Store) carry(ctx context.Context, from ID, to *Image) error {
 	if err != nil {
 		return errors.Join(errCannotCarry, err)
 	}
-	defer old.Close()
+	closeOld := sync.OnceValue(old.Close)
+	defer closeOld()
 	was, hasRAM := carriedEntry(old)
 	next, _ := carriedEntry(to)
 	if !hasRAM || !isOwner(old.reader.Manifest(), to.reader.Manifest().Owner) ||
@@ -116,18 +127,24 @@ func (s *Store) carry(ctx context.Context, from ID, to *Image) error {
 	if !s.isStamped(was.name, f) {
 		return errCannotCarry
 	}
-	if err := s.rewrite(ctx, f, was, next); err != nil {
+	updated := func() {
+		closeOld() // or the packs that are deleted meanwhile would be freed only later
+		if meanwhile != nil {
+			meanwhile()
+		}
+	}
+	if err := s.rewrite(ctx, f, was, next, updated); err != nil {
 		return errors.Join(fmt.Errorf("carrying its unpacked RAM: %w", err), s.dropCached(was.name), s.dropCached(next.name))
 	}
 	return nil
 }
 
 // rewrite makes f, which holds was, into next. A power cut must never leave a stamp
-// beside other content, so the old one goes for good first and the new one comes last.
-func (s *Store) rewrite(ctx context.Context, f file, was, next cacheEntry) error {
+// beside other content, so the old one goes for good first and the new one comes last. updated is called before the sync.
+func (s *Store) rewrite(ctx context.Context, f file, was, next cacheEntry, updated func()) error {
 	from, to := s.path(cacheDir, was.name), s.path(cacheDir, next.name)
 	before := allocated(from)
-	if err := s.disk.Remove(from + stampSuffix); err != nil {
+	if err := errors.Join(s.disk.Remove(from+stampSuffix), ignoreMissing(s.disk.Remove(to+stampSuffix))); err != nil {
 		return err
 	}
 	if err := s.disk.SyncDir(s.path(cacheDir)); err != nil {
@@ -136,10 +153,12 @@ func (s *Store) rewrite(ctx context.Context, f file, was, next cacheEntry) error
 	if err := next.update(ctx, f, was); err != nil {
 		return err
 	}
-	if err := f.Sync(); err != nil {
+	if err := s.disk.Rename(from, to); err != nil {
 		return err
 	}
-	if err := s.disk.Rename(from, to); err != nil {
+	startWriteback(f, 0, next.space.Size())
+	updated()
+	if err := f.Sync(); err != nil {
 		return err
 	}
 	if err := s.writeStamp(next.name, f); err != nil {

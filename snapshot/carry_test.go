@@ -37,7 +37,7 @@ func (f countingFile) WriteAt(p []byte, off int64) (int, error) {
 // carryTurn ends a turn as a sandbox without userfaultfd does.
 func (s *sleeper) carryTurn(first int64, seeds ...uint64) {
 	former := s.save(first, seeds...)
-	check(s.t, s.store.CarryRAM(s.t.Context(), true, s.head, former))
+	check(s.t, s.store.CarryRAM(s.t.Context(), Carry{To: s.head, From: []ID{former}, Create: true}))
 	check(s.t, s.store.DropSleeps(s.t.Context(), s.head, former))
 }
 
@@ -88,7 +88,7 @@ func TestCarriedRAMFollowsExtentsThatCloseOverTheBase(t *testing.T) {
 		}
 		info, m := c.commit(t, Meta{Sleep: true, Owner: "sleeper"})
 		if s.head, s.want = info.ID, m; turn != 3 { // there the program is killed, and the wake makes up for it
-			check(t, store.CarryRAM(t.Context(), turn == 0, s.head, former))
+			check(t, store.CarryRAM(t.Context(), Carry{To: s.head, From: []ID{former}, Create: turn == 0}))
 		}
 		checkCarried(t, store, s.head, "sleeper", s.want)
 		if store.hasCached(former, carriedSuffix) {
@@ -162,7 +162,7 @@ func carryOnFaultDisk(t *testing.T, before func(d *faultDisk, snapshots map[ID]m
 	snapshots[s.head] = s.want
 	former := s.save(45, 3, 0, 5, 0, 7, 9, 11)
 	snapshots[s.head] = s.want
-	err := store.CarryRAM(t.Context(), false, s.head, former)
+	err := store.CarryRAM(t.Context(), Carry{To: s.head, From: []ID{former}, Create: false})
 	return s, errors.Join(err, before(d, snapshots))
 }
 

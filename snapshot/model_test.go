@@ -77,7 +77,7 @@ func (w *world) commit(t *rapid.T, m *machine, meta Meta) {
 	}
 	meta.Owner = m.owner
 	info, content := c.commit(t, meta)
-	check(t, w.store.CarryRAM(t.Context(), meta.Sleep, info.ID, m.head))
+	check(t, w.store.CarryRAM(t.Context(), Carry{To: info.ID, From: []ID{m.head}, Create: meta.Sleep}))
 	check(t, w.store.DropSleeps(t.Context(), info.ID, m.head))
 	*m, w.models[info.ID] = machine{head: info.ID, owner: m.owner}, content
 	if !info.Unlisted {

@@ -23,8 +23,9 @@ import (
 type torporSleeper struct {
 	user
 	sandbox string
-	paging  sandbox.Paging  // of the last wake
-	wrote   []report.Sample // by each wake
+	// asked is the paging that a wake asks for, and paging the one that the last used.
+	asked, paging sandbox.Paging
+	wrote         []report.Sample // by each wake
 }
 
 // buildProbe makes the snapshot "set-up" of a guest that is ready for the workload.
@@ -49,7 +50,7 @@ func (u user) buildProbe(w workload) {
 
 func (u user) startSleeper(name string) *torporSleeper {
 	u.vmmctl("restore", "set-up", "--name", name)
-	return &torporSleeper{user: u, sandbox: name}
+	return &torporSleeper{user: u, sandbox: name, asked: sandbox.PagingAuto}
 }
 
 func (s *torporSleeper) folder() string { return s.home }
@@ -64,7 +65,7 @@ func (s *torporSleeper) wake(w *watch) {
 		Paging sandbox.Paging
 		Phases []sandbox.Phase
 	}
-	output, used := s.vmmctl("resume", "--json", s.sandbox)
+	output, used := s.vmmctl("resume", "--json", "--paging", string(s.asked), s.sandbox)
 	check(json.Unmarshal(output, &woke))
 	w.phaseAround("caller", woke.Phases)
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/torpor/torpor/bench/internal/report"
 	"github.com/torpor/torpor/memmap"
+	"github.com/torpor/torpor/sandbox"
 )
 
 const (
@@ -167,6 +168,9 @@ func turns(r *run) {
 	r.judgeWrites(slices.Concat(ours...))
 	if theirs != nil {
 		requireSameRAM(ours[0][0], theirs[0], freePages(w.shared))
+	}
+	if memmap.CanPage() == nil { // Left to itself, it too would map the RAM of a sandbox that wakes so often.
+		ours[0][1].sleeper.(*torporSleeper).asked = sandbox.PagingUffd
 	}
 	for _, agents := range ours {
 		r.firstWakeOverTenth(agents[1])

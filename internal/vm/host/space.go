@@ -18,6 +18,8 @@ const (
 	// maxStagedDisk bounds, in pages, what is copied aside of a disk, which can be far larger than the
 	// host's memory. Past it, a guest that writes faster than the sink takes is paused for longer.
 	maxStagedDisk = 65536
+	// populateFrom is the number of pages for which one system call costs less than their faults.
+	populateFrom = 4
 )
 
 // space is RAM or a disk, with the changes that no committed snapshot holds yet.
@@ -83,7 +85,7 @@ func (c *spaceCopy) round(stream func(pages int64) bool) (int64, error) {
 		c.staged.Subtract(written)
 		return n, c.send(written)
 	}
-	c.staged.Merge(written)
+	defer c.staged.Merge(written)
 	c.aside += n
 	return n, c.copyAside(written)
 }
@@ -109,7 +111,11 @@ func (c *spaceCopy) copyAside(pages bitmap.Set) (err error) {
 		}
 	}
 	for first, n := range pages.Runs(pagesPerWrite) {
-		if err := c.readPages(c.stage[first*pageSize:][:n*pageSize], first); err != nil {
+		room := c.stage[first*pageSize:][:n*pageSize]
+		if n >= populateFrom && !c.staged.Any(first, n) {
+			_ = unix.Madvise(room, unix.MADV_POPULATE_WRITE) // Before Linux 5.14, each page faults instead.
+		}
+		if err := c.readPages(room, first); err != nil {
 			return err
 		}
 	}
