@@ -27,7 +27,7 @@ var ErrDiscarded = errors.New("the output is no longer wanted")
 type Piece struct {
 	Offset uint64
 	Stderr bool
-	Data   []byte // append-only, so a reader may use its part without the lock
+	Data   []byte // a reader may use its part without the lock, until it has acknowledged it
 }
 
 func (p Piece) end() uint64 { return p.Offset + uint64(len(p.Data)) }
@@ -49,6 +49,7 @@ type Log struct {
 	mu        *sync.Mutex // the pool's; guards everything below, and the log's Readers
 	changed   sync.Cond
 	segments  []Piece
+	spare     []byte // a dropped segment, for the next: a guest pays for each page that it dirties
 	cost      int
 	end       uint64
 	closed    bool
@@ -82,7 +83,9 @@ func (l *Log) Append(stderr bool, data []byte) error {
 			next := Piece{Offset: l.end, Stderr: stderr}
 			if n > 0 && len(l.segments[n-1].Data) == segmentSize {
 				// A flood is likely to fill this one too, and growing it would copy it.
-				next.Data = make([]byte, 0, segmentSize)
+				if next.Data, l.spare = l.spare, nil; next.Data == nil {
+					next.Data = make([]byte, 0, segmentSize)
+				}
 			}
 			l.segments = append(l.segments, next)
 			l.charge(segmentCost)
@@ -105,6 +108,9 @@ func (l *Log) trim() bool {
 		if l.firstHeld() == 0 {
 			return false
 		}
+		if oldest := l.segments[0].Data; len(oldest) == segmentSize {
+			l.spare = oldest[:0]
+		}
 		l.dropOldest()
 	}
 	return true
@@ -120,7 +126,7 @@ func (l *Log) dropOldest() {
 func (l *Log) Close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.closed = true
+	l.closed, l.spare = true, nil
 	l.changed.Broadcast()
 }
 
