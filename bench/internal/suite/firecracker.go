@@ -25,16 +25,23 @@ func (r *run) bare(name string, program peer.Program) side {
 	return theirs(name+", bare start-up", func() report.Sample { return timed(func() { check(program.StartBare(r.ctx)) }) })
 }
 
-// firecrackerRestore is timed until use has had its answer.
-func (r *run) firecrackerRestore(f peer.Firecracker, use func(*peer.Process)) side {
-	return theirs("Firecracker", func() report.Sample {
+// peerRestore is timed until use has had its answer.
+func peerRestore(name string, restore func(*watch) (_ *peer.Process, end func()), use func(*peer.Process)) side {
+	return theirs(name, func() report.Sample {
 		w := startWatch()
-		vm := must(f.Restore(r.ctx, false, w.phase))
-		defer vm.Close()
-		use(vm.Process)
+		process, end := restore(w)
+		defer end()
+		use(process)
 		w.phase("guest")
 		return w.Sample
 	})
+}
+
+func (r *run) firecrackerRestore(f peer.Firecracker, use func(*peer.Process)) side {
+	return peerRestore("Firecracker", func(w *watch) (*peer.Process, func()) {
+		vm := must(f.Restore(r.ctx, false, w.phase))
+		return vm.Process, vm.Close
+	}, use)
 }
 
 func probeAgainstFirecracker(r *run) {

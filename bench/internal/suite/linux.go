@@ -49,15 +49,14 @@ func (r *run) qemuSnapshot(name string, q peer.QEMU, lead float64) peerSnapshot 
 	defer vm.Close()
 	r.settlePeer(name, w, vm.Process)
 	check(q.Snapshot(vm))
-	return peerSnapshot{dir: q.Dir, lead: lead, side: theirs(name, func() report.Sample {
-		w := startWatch()
+	restore := func(w *watch) (*peer.Process, func()) {
 		vm := must(q.Restore(r.ctx, w.phase))
-		defer vm.Close()
-		check(vm.Exec())
-		w.phase("guest")
-		return w.Sample
-	})}
+		return vm.Process, vm.Close
+	}
+	return peerSnapshot{dir: q.Dir, lead: lead, side: peerRestore(name, restore, runTrue)}
 }
+
+func runTrue(p *peer.Process) { check(p.Exec()) }
 
 func (r *run) firecrackerSnapshot(f peer.Firecracker, guest peer.Guest) peerSnapshot {
 	w := startWatch()
@@ -65,7 +64,7 @@ func (r *run) firecrackerSnapshot(f peer.Firecracker, guest peer.Guest) peerSnap
 	defer vm.Close()
 	r.settlePeer("Firecracker", w, vm.Process)
 	check(vm.Snapshot(false))
-	return peerSnapshot{dir: f.Dir, lead: 2, side: r.firecrackerRestore(f, func(p *peer.Process) { check(p.Exec()) })}
+	return peerSnapshot{dir: f.Dir, lead: 2, side: r.firecrackerRestore(f, runTrue)}
 }
 
 // cloudHypervisorSnapshot returns a side for each of its two ways to restore.
@@ -76,14 +75,10 @@ func (r *run) cloudHypervisorSnapshot(c peer.CloudHypervisor, guest peer.Guest) 
 	r.settlePeer("Cloud Hypervisor", w, vm.Process)
 	check(c.Snapshot(vm))
 	restore := func(name string, onDemand bool) peerSnapshot {
-		return peerSnapshot{dir: c.Dir, side: theirs(name, func() report.Sample {
-			w := startWatch()
+		return peerSnapshot{dir: c.Dir, side: peerRestore(name, func(w *watch) (*peer.Process, func()) {
 			vm := must(c.Restore(r.ctx, onDemand, w.phase))
-			defer vm.Close()
-			check(vm.Exec())
-			w.phase("guest")
-			return w.Sample
-		})}
+			return vm.Process, vm.Close
+		}, runTrue)}
 	}
 	return []peerSnapshot{restore("Cloud Hypervisor, copying RAM", false), restore("Cloud Hypervisor, on demand", true)}
 }

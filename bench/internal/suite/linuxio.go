@@ -63,7 +63,7 @@ func linuxIO(r *run) {
 				return report.Sample{Value: float64(size) / timed(func() { move(g) }).Value * 1000}
 			}})
 		}
-		if series := r.interleave(r.linuxRounds(3), sides...); len(series) > 1 {
+		if series := r.interleave(r.linuxRounds(5), sides...); len(series) > 1 {
 			return series[0].P50 / series[1].P50
 		}
 		return math.Inf(1)
