@@ -144,7 +144,8 @@ func TestLongAgentsSleepThroughTheirWaitsAndCannotTell(t *testing.T) {
 		"shell":    agent(programs, drowsy, "round 1\nround 2\n", "bash", "-c", "@loop.sh"),
 		"timeouts": agent(programs, drowsy, "timed out\nthread\nasyncio\n", "python3", "-c", "@timeouts.py"),
 		// Go's client sends TCP keep-alives while it waits.
-		"go": agent("base", drowsy, "round go\nruntime\n", "sh", "-c", tool+` http-get "$MODEL/slow?round=go" 300ms && `+tool+" wait 6 runtime"),
+		"go":         agent("base", drowsy, "round go\nruntime\n", "sh", "-c", tool+` http-get "$MODEL/slow?round=go" 300ms && `+tool+" wait 6 runtime"),
+		"go's timer": everyKind("runtime"),
 	})
 }
 
@@ -167,16 +168,18 @@ func TestLongCronTicksEachMinute(t *testing.T) {
 	}
 }
 
-func TestIdleSleep(t *testing.T) {
-	everyKind := func(kinds ...string) func(*testing.T) {
-		return func(t *testing.T) {
-			got, woken, furthest := runAgent(t, sandbox.Options{IdlePolicy: drowsy}, append([]string{tool, "wait", "7"}, kinds...)...)
-			// Had a timer been missed, the alarm would be for the Go runtime's own, a minute off.
-			if strings.Join(strings.Fields(got), " ") != strings.Join(kinds, " ") || !woken || furthest > 7*time.Second {
-				t.Errorf("printed %q; woken by a timer: %v; an alarm was %v off", got, woken, furthest)
-			}
+// everyKind waits on timers of these kinds, and checks that no alarm is later than they are.
+func everyKind(kinds ...string) func(*testing.T) {
+	return func(t *testing.T) {
+		got, woken, furthest := runAgent(t, sandbox.Options{IdlePolicy: drowsy}, append([]string{tool, "wait", "7"}, kinds...)...)
+		// Had a timer been missed, the alarm would be for the Go runtime's own, a minute off.
+		if strings.Join(strings.Fields(got), " ") != strings.Join(kinds, " ") || !woken || furthest > 7*time.Second {
+			t.Errorf("printed %q; woken by a timer: %v; an alarm was %v off", got, woken, furthest)
 		}
 	}
+}
+
+func TestIdleSleep(t *testing.T) {
 	sideBySide(t, map[string]func(*testing.T){
 		"sleeps and time-outs": everyKind("nanosleep", "date", "poll", "futex"),
 		"timers":               everyKind("timerfd", "posix", "alarm", "socket"),
