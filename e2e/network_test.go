@@ -233,6 +233,28 @@ func TestDownloadIsWholeAcrossSuspends(t *testing.T) {
 	}
 }
 
+// Long segments pass the guest's kernel uncut, so it must be told rightly how to cut them.
+func TestStreamsPassAGuestThatRoutesToANarrowLink(t *testing.T) {
+	l := listenOnLoopback(t)
+	rule, addr := viaGateway(l)
+	s := withTool(t, create(t, sandbox.Options{Egress: []string{rule}}))
+	id := startTool(t, s, "behind-router", "1280", "tcp-echo", strings.Replace(addr, "host.torpor.internal", "10.0.2.2", 1))
+	conn, err := l.AcceptTCP()
+	check(t, err)
+	defer conn.Close()
+	check(t, conn.SetDeadline(time.Now().Add(2*time.Minute)))
+	sent := make([]byte, 2<<20)
+	rand.NewChaCha8([32]byte{}).Read(sent)
+	go func() {
+		conn.Write(sent)
+		conn.CloseWrite()
+	}()
+	if got, err := io.ReadAll(conn); err != nil || !bytes.Equal(got, sent) {
+		t.Errorf("%d of %d bytes came back, or other ones: %v", len(got), len(sent), err)
+	}
+	expectOutcome(t, s, id, 0, "")
+}
+
 func TestGuestAsksForASnapshot(t *testing.T) {
 	s := withTool(t, create(t, sandbox.Options{Egress: []string{"none"}}))
 	answer := output(t, s, tool, "host-snapshot")

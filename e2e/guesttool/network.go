@@ -52,6 +52,14 @@ func init() {
 		}
 		return err
 	}
+	// tcp-echo ADDR sends back what a connection brings.
+	commands["tcp-echo"] = func(args []string) error {
+		conn, err := net.Dial("tcp", args[0])
+		if err == nil {
+			_, err = io.Copy(conn, conn)
+		}
+		return err
+	}
 	// host-snapshot asks the host for a snapshot, and prints the answer.
 	commands["host-snapshot"] = func([]string) error {
 		conn, err := net.Dial("unix", "/run/torpor/host.sock")
