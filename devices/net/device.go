@@ -2,10 +2,10 @@
 //
 // Its far side is a link: a SOCK_SEQPACKET socket that carries one Ethernet frame in each
 // message. The link can come and go while the guest runs, and the guest never sees it do so.
-// Frames are read only when the guest has a buffer for them, so a pause loses none.
+// A pause loses no frame.
 //
-// On the link, TCP's checksums mean nothing, and its segments may be as long as an IP packet. One for the
-// guest that is longer than its connection allows is followed by that limit, in two bytes, big-endian.
+// On the link, the checksums of TCP and of the guest's UDP mean nothing. A segment may be as long as an IP packet. One
+// for the guest that is longer than its connection allows is followed by that limit, in two bytes, big-endian.
 // The device cuts it up for a guest that did not accept the offloads.
 //
 // This package is not a stable API.
@@ -24,11 +24,10 @@ const (
 	receiveQueue  = 0
 	transmitQueue = 1
 
-	featureMAC          = 1 << 5
-	featureMergeBuffers = 1 << 15
-	// Each of these is a pair: checksums, and the cutting of TCP over IPv4.
-	featuresLargeSend    = 1<<0 | 1<<11
-	featuresLargeReceive = 1<<1 | 1<<7
+	featureMAC           = 1 << 5
+	featureMergeBuffers  = 1 << 15
+	featuresLargeSend    = 1<<0 | 1<<11 // CSUM and HOST_TSO4
+	featuresLargeReceive = 1<<1 | 1<<7  // GUEST_CSUM and GUEST_TSO4
 
 	// headerSize is that of struct virtio_net_hdr_v1.
 	headerSize       = 12

@@ -23,11 +23,25 @@ func (d *Device) receive(q *virtio.Queue) error {
 			}
 		}
 		header, frame, rest := d.arrived.next(q.Negotiated(featuresLargeReceive))
-		if ok, err := give(q, header, frame); !ok {
+		room := 0 // that of any one chain
+		if q.Negotiated(featureMergeBuffers) {
+			room = headerSize + len(frame)
+		}
+		chains, err := q.PopRoom(room)
+		if chains == nil {
 			return err
 		}
-		d.flows.received(frame)
-		d.count(frame)
+		// Buffers that are too small go back empty, which a driver counts as a lost frame.
+		if fits(chains, frame) {
+			if err := fill(chains, header, frame); err != nil {
+				return err
+			}
+			d.flows.received(frame)
+			d.count(frame)
+		}
+		if err := q.Push(chains...); err != nil {
+			return err
+		}
 		d.arrived = rest
 	}
 }
@@ -76,34 +90,25 @@ func (a arrival) next(offload bool) (header [headerSize]byte, frame []byte, rest
 	return header, s.cut(a.frame, a.given, size), rest
 }
 
-// give passes a frame to the guest, unless that has yet to provide buffers for it.
-func give(q *virtio.Queue, header [headerSize]byte, frame []byte) (ok bool, err error) {
+func fits(chains []*virtio.Chain, frame []byte) bool {
 	room := 0
-	if q.Negotiated(featureMergeBuffers) {
-		room = headerSize + len(frame)
-	}
-	chains, err := q.PopRoom(room)
-	if chains == nil {
-		return false, err
-	}
-	room = 0
 	for _, chain := range chains {
 		room += chain.Writable()
 	}
-	// Buffers that are too small go back empty, which a driver counts as a lost frame.
-	if room < headerSize+len(frame) || chains[0].Writable() < headerSize {
-		return true, q.Push(chains...)
-	}
+	return room >= headerSize+len(frame) && chains[0].Writable() >= headerSize
+}
+
+func fill(chains []*virtio.Chain, header [headerSize]byte, frame []byte) error {
 	binary.LittleEndian.PutUint16(header[headerNumBuffers:], uint16(len(chains)))
 	if _, err := chains[0].Write(header[:]); err != nil {
-		return false, err
+		return err
 	}
 	for _, chain := range chains {
 		n, err := chain.Write(frame[:min(len(frame), chain.Writable())])
 		if err != nil {
-			return false, err
+			return err
 		}
 		frame = frame[n:]
 	}
-	return true, q.Push(chains...)
+	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/header"
 
 	"github.com/torpor/torpor/devices/internal/virtiotest"
+	"github.com/torpor/torpor/devices/virtio"
 )
 
 const testSegmentSize = 1400
@@ -63,6 +64,23 @@ func TestLongSegmentWaitsForEnoughBuffersAndFillsThem(t *testing.T) {
 	if !bytes.Equal(tcp.Payload(), data) || !hasValidChecksum(tcp) {
 		t.Errorf("got %d bytes of %d, checksum valid: %v", len(tcp.Payload()), len(data), hasValidChecksum(tcp))
 	}
+}
+
+func TestLongSegmentIsDroppedIfTheBuffersAreAllTiny(t *testing.T) {
+	d := New()
+	guest, host := virtiotest.New(t, d), attach(t, d)
+	frame, _ := longFrame(60001)
+	write(t, host, frame)
+	write(t, host, numbered(1))
+	for range virtio.MaxQueueSize / 2 {
+		guest.Submit(receiveQueue, nil, 100)
+	}
+	for range virtio.MaxQueueSize / 2 {
+		if got := guest.Wait(receiveQueue); len(got) != 0 {
+			t.Fatalf("a buffer got %d bytes", len(got))
+		}
+	}
+	expectNumbered(t, guest.Call(receiveQueue, nil, 1536)[headerSize:], 1)
 }
 
 func TestLongSegmentIsCutForAGuestWithoutOffloads(t *testing.T) {

@@ -68,18 +68,18 @@ func (q *Queue) Pop() (*Chain, error) {
 	return q.walk(head)
 }
 
-// PopRoom is Pop for as many chains as have room for n bytes together, and at least one.
-// If all that the queue can hold have less, it returns those.
+// PopRoom is Pop for as many chains as have room for n bytes together, and at least one. It does not wait
+// for more than half a queue of buffers, which a driver may never provide: it returns those, with less room.
 func (q *Queue) PopRoom(n int) (chains []*Chain, err error) {
 	budget := q.budget
-	for len(chains) == 0 || n > 0 && len(chains) < int(q.state.Size) {
+	for buffers := 0; len(chains) == 0 || n > 0 && buffers < int(q.state.Size)/2; {
+		q.budget = budget // It is charged at the end, so that it never runs out among the chains.
 		chain, err := q.Pop()
 		if chain == nil {
-			q.state.NextAvail, q.budget = q.state.NextAvail-uint16(len(chains)), budget
+			q.state.NextAvail -= uint16(len(chains))
 			return nil, err
 		}
-		chains, n = append(chains, chain), n-chain.Writable()
-		q.budget++ // The last ones may overdraw it.
+		chains, n, buffers = append(chains, chain), n-chain.Writable(), buffers+max(1, len(chain.In)+len(chain.Out))
 	}
 	q.budget = max(0, budget-len(chains))
 	return chains, nil
