@@ -42,8 +42,7 @@ func parseTimerList(text string) (timers []timer) {
 		case len(fields) == 10 && slices.ContainsFunc(userFunctions, func(f string) bool { return strings.HasPrefix(function, f) }):
 			earliest, err1 := strconv.ParseInt(fields[6], 10, 64)
 			latest, err2 := strconv.ParseInt(fields[8], 10, 64)
-			slack := time.Duration(latest - earliest)
-			ours := slack == quiet.TimerSlack || slack == quiet.MonitorSlack
+			ours := time.Duration(latest-earliest) == quiet.TimerSlack
 			if left := time.Duration(earliest); err1 == nil && err2 == nil && !ours && left < never {
 				timers = append(timers, timer{id: fields[3], left: left})
 			}

@@ -95,8 +95,7 @@ func TestALoopThatSleepsForTheIdleTimeIsNotLate(t *testing.T) {
 
 func TestOnlyTheUsersTimersCount(t *testing.T) {
 	newFakeGuest(t).expect(time.Second, wire.Timers{}, listed{"tick_nohz_handler", 2 * time.Second, 0},
-		listed{"hrtimer_wakeup", time.Minute, quiet.TimerSlack}, listed{"hrtimer_wakeup", time.Minute, quiet.MonitorSlack},
-		listed{"timerfd_tmrproc", 1<<63 - 1, 0})
+		listed{"hrtimer_wakeup", time.Minute, quiet.TimerSlack}, listed{"timerfd_tmrproc", 1<<63 - 1, 0})
 }
 
 func TestWorkThatNoThreadShowsKeepsTheGuestAwake(t *testing.T) {

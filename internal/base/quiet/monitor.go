@@ -6,17 +6,18 @@ import (
 	"time"
 )
 
-// MonitorSlack is the TimerSlack of the runtime's monitor thread. After each pause of a program, that thread polls
-// fifty times at intervals of 20 µs. In a guest each poll takes three exits, and on a lone CPU it displaces real work.
-const MonitorSlack = 4*time.Millisecond + TimerSlack
+// monitorSlack is how late the runtime's monitor thread may wake on a lone CPU. The threads that it
+// starts inherit this, and so do their children, so a program that has more CPUs is left alone.
+const monitorSlack = 4 * time.Millisecond
 
-// SpareLoneCPU gives the monitor thread MonitorSlack if the program has one CPU. Only root may.
+// SpareLoneCPU slows the monitor thread of a program that has one CPU. Only root may. After each pause
+// of the program, that thread polls fifty times at intervals of 20 µs, and each poll displaces real work.
 func SpareLoneCPU() {
 	if runtime.NumCPU() > 1 {
 		return
 	}
 	if all := threads(); len(all) > monitor {
-		setSlack(all[monitor], MonitorSlack)
+		setSlack(all[monitor], monitorSlack)
 	}
 }
 

@@ -30,12 +30,8 @@ func Runtime(procs int) {
 
 // markTimers gives every thread TimerSlack, which later ones inherit. Only root may, as in a guest.
 func markTimers() {
-	for i, thread := range threads() {
-		if i == monitor {
-			setSlack(thread, MonitorSlack)
-		} else {
-			setSlack(thread, TimerSlack)
-		}
+	for _, thread := range threads() {
+		setSlack(thread, TimerSlack)
 	}
 }
 
