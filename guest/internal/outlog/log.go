@@ -27,7 +27,7 @@ var ErrDiscarded = errors.New("the output is no longer wanted")
 type Piece struct {
 	Offset uint64
 	Stderr bool
-	Data   []byte // a reader may use its part without the lock, until it has acknowledged it
+	Data   []byte // a reader may use its part without the lock, until it has acknowledged it or is detached
 }
 
 func (p Piece) end() uint64 { return p.Offset + uint64(len(p.Data)) }
@@ -49,7 +49,6 @@ type Log struct {
 	mu        *sync.Mutex // the pool's; guards everything below, and the log's Readers
 	changed   sync.Cond
 	segments  []Piece
-	spare     []byte // a dropped segment, for the next: a guest pays for each page that it dirties
 	cost      int
 	end       uint64
 	closed    bool
@@ -83,7 +82,7 @@ func (l *Log) Append(stderr bool, data []byte) error {
 			next := Piece{Offset: l.end, Stderr: stderr}
 			if n > 0 && len(l.segments[n-1].Data) == segmentSize {
 				// A flood is likely to fill this one too, and growing it would copy it.
-				if next.Data, l.spare = l.spare, nil; next.Data == nil {
+				if next.Data, l.pool.spare = l.pool.spare, nil; next.Data == nil {
 					next.Data = make([]byte, 0, segmentSize)
 				}
 			}
@@ -109,7 +108,7 @@ func (l *Log) trim() bool {
 			return false
 		}
 		if oldest := l.segments[0].Data; len(oldest) == segmentSize {
-			l.spare = oldest[:0]
+			l.pool.spare = oldest[:0]
 		}
 		l.dropOldest()
 	}
@@ -126,7 +125,7 @@ func (l *Log) dropOldest() {
 func (l *Log) Close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.closed, l.spare = true, nil
+	l.closed = true
 	l.changed.Broadcast()
 }
 

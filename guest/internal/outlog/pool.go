@@ -19,6 +19,8 @@ type Pool struct {
 	mu   sync.Mutex // guards everything below, and all the pool's logs
 	logs []*Log
 	cost int
+	// spare is a dropped segment, for the next to reuse: a guest pays for each page that it dirties.
+	spare []byte
 }
 
 // NewPool returns a pool that keeps limit bytes.

@@ -240,8 +240,8 @@ func tailOf(p *process) (tail []byte) {
 		if err != nil {
 			return tail
 		}
-		reader.Ack(math.MaxUint64)
 		tail = append(tail, piece.Data...)
+		reader.Ack(math.MaxUint64)
 		tail = tail[max(len(tail)-keptOutput, 0):]
 	}
 }
