@@ -174,6 +174,9 @@ func (g *guest) attach(s *sandbox.Sandbox, info sandbox.Info) error {
 	if err != nil {
 		return err
 	}
+	if attachment.OtherRelease {
+		k.Log.Error("a sandbox was started by another release, and its network fails until it is suspended and resumed", "sandbox", g.name)
+	}
 	l := &link{Attachment: attachment, pid: info.PID, done: make(chan struct{})}
 	// The process that answered may be a later one, whose guest must not get this one's connections or policy.
 	if now, err := s.Info(); err != nil || now.PID != info.PID || now.PID == 0 || now.Epoch != info.Epoch {

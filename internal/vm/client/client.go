@@ -226,16 +226,18 @@ func (t *errorTrap) Read(p []byte) (n int, err error) {
 type Attachment struct {
 	// Link is a SOCK_SEQPACKET socket that carries the guest's Ethernet frames. The caller closes it.
 	Link *os.File
-	conn *net.UnixConn
+	// OtherRelease says that the VM's process has another proto.LinkVersion.
+	OtherRelease bool
+	conn         *net.UnixConn
 }
 
 // Attach takes over the VM's network link, and the calls that its guest makes to the host.
 func (d Dir) Attach(ctx context.Context) (*Attachment, error) {
-	conn, _, err := d.open(ctx, proto.Request{Op: proto.OpAttach})
+	conn, reply, err := d.open(ctx, proto.Request{Op: proto.OpAttach, Link: proto.LinkVersion})
 	if err != nil {
 		return nil, err
 	}
-	a := &Attachment{conn: conn}
+	a := &Attachment{OtherRelease: reply.Link != proto.LinkVersion, conn: conn}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	if a.Link, err = a.receive(); err != nil {
 		return nil, errors.Join(err, conn.Close())

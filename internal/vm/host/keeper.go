@@ -1,6 +1,7 @@
 package host
 
 import (
+	"errors"
 	"io"
 	"os"
 
@@ -29,8 +30,11 @@ func (s *server) acceptCall(port uint32, conn *vsock.Conn) bool {
 }
 
 // attach gives a keeper the network link, and then the guest's calls until the keeper leaves.
-func (s *server) attach(keeper *os.File) error {
-	if err := proto.Send(keeper, proto.Reply{}); err != nil {
+func (s *server) attach(keeper *os.File, version int) error {
+	if version != proto.LinkVersion {
+		s.console.warn(errors.New("the keeper is of another release, so the network may fail: suspend all sandboxes, and let it exit"))
+	}
+	if err := proto.Send(keeper, proto.Reply{Link: proto.LinkVersion}); err != nil {
 		return err
 	}
 	s.keepers.Add(1)

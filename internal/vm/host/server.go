@@ -76,7 +76,7 @@ func (s *server) handle(conn *os.File) {
 	case request.Op == proto.OpSleep:
 		err = s.sleep(conn)
 	case request.Op == proto.OpAttach:
-		err = s.attach(conn)
+		err = s.attach(conn, request.Link)
 	case request.Op == proto.OpPacks:
 		err = s.replacePacks(conn)
 	default:

@@ -39,6 +39,9 @@ const (
 	OpPacks = "packs"
 )
 
+// LinkVersion is that of the frames on the network link, which package devices/net describes.
+const LinkVersion = 1
+
 // Committed is the byte that ends a successful OpCapture.
 const Committed = 'C'
 
@@ -50,6 +53,8 @@ type Request struct {
 	Role    Role     `json:"role,omitempty"`
 	Probe   []byte   `json:"probe,omitempty"`
 	Idle    IdleRule `json:"idle,omitzero"`
+	// Link is the LinkVersion of a keeper that attaches, and in the Reply that of the VM's process.
+	Link int `json:"link,omitempty"`
 	// Suspend keeps the guest paused, and ends the process on Committed.
 	Suspend bool `json:"suspend,omitempty"`
 }
@@ -60,6 +65,7 @@ type Reply struct {
 	// Linked is the snapshot that the VM started from, if it reads any of it through a pack socket.
 	Linked string `json:"linked,omitempty"`
 
+	Link   int    `json:"link,omitempty"`
 	Answer uint64 `json:"answer,omitempty"`
 	Stats  *Stats `json:"stats,omitempty"`
 	Saved  *Saved `json:"saved,omitempty"`
