@@ -36,9 +36,10 @@ type Carry struct {
 	// To is its snapshot, and From are those that it referred to before, which must not have been dropped yet.
 	To   ID
 	From []ID
-	// Create has To unpacked if none of From has such a file, and if that costs about what its commit did.
+	// Create has To unpacked if none of From has a carried file, and if that costs about what its commit did.
 	Create bool
 	// Meanwhile, if set, may be called once From is no longer needed, while the disk is at work.
+	// The store is then held, and To's cache files are locked.
 	Meanwhile func()
 }
 
