@@ -197,6 +197,7 @@ func (s *Store) writeCached(name string, fill func(*draft) error) (*os.File, err
 	if err != nil {
 		return nil, err
 	}
+	d.file = &syncingFile{file: d.file}
 	defer d.close()
 	if err := fill(d); err != nil {
 		return nil, err

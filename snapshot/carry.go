@@ -38,7 +38,7 @@ type Carry struct {
 	From []ID
 	// Create has To unpacked if none of From has a carried file, and if that costs about what its commit did.
 	Create bool
-	// Meanwhile, if set, may be called once From is no longer needed, while the disk is at work.
+	// Meanwhile, if set, may be called, from another goroutine, once From is no longer needed, while the disk is at work.
 	// The store is then held, and To's cache files are locked.
 	Meanwhile func()
 }
@@ -124,6 +124,7 @@ func (s *Store) carry(ctx context.Context, from ID, to *Image, meanwhile func())
 	if err != nil {
 		return errors.Join(errCannotCarry, err)
 	}
+	f = &syncingFile{file: f}
 	defer f.Close()
 	if !s.isStamped(was.name, f) {
 		return errCannotCarry
@@ -141,7 +142,7 @@ func (s *Store) carry(ctx context.Context, from ID, to *Image, meanwhile func())
 }
 
 // rewrite makes f, which holds was, into next. A power cut must never leave a stamp
-// beside other content, so the old one goes for good first and the new one comes last. updated is called before the sync.
+// beside other content, so the old one goes for good first and the new one comes last. updated runs beside the sync.
 func (s *Store) rewrite(ctx context.Context, f file, was, next cacheEntry, updated func()) error {
 	from, to := s.path(cacheDir, was.name), s.path(cacheDir, next.name)
 	before := allocated(from)
@@ -157,8 +158,9 @@ func (s *Store) rewrite(ctx context.Context, f file, was, next cacheEntry, updat
 	if err := s.disk.Rename(from, to); err != nil {
 		return err
 	}
-	startWriteback(f, 0, next.space.Size())
-	updated()
+	var beside sync.WaitGroup
+	defer beside.Wait()
+	beside.Go(updated)
 	if err := f.Sync(); err != nil {
 		return err
 	}

@@ -58,14 +58,6 @@ func (osDisk) SyncDir(path string) error {
 	return d.Sync()
 }
 
-// startWriteback has the disk take the whole batches up to the end of a write while the next are being made, which
-// leaves a Sync little to wait for. It promises nothing, and Sync reports its failures.
-func startWriteback(f file, off, n int64) {
-	if first, end := off/writeBatch*writeBatch, (off+n)/writeBatch*writeBatch; first < end {
-		_ = unix.SyncFileRange(int(f.Fd()), first, end-first, unix.SYNC_FILE_RANGE_WRITE)
-	}
-}
-
 // evict drops the whole batches up to the end of a write from the page cache, once the disk has them.
 // The kernel reports a lost write only once, so its error must count as that of a Sync.
 func evict(f file, off, n int64) error {
@@ -73,7 +65,7 @@ func evict(f file, off, n int64) error {
 	if first == end {
 		return nil
 	}
-	if err := unix.SyncFileRange(int(f.Fd()), first, end-first, unix.SYNC_FILE_RANGE_WAIT_BEFORE); err != nil {
+	if err := unix.SyncFileRange(int(f.Fd()), first, end-first, unix.SYNC_FILE_RANGE_WRITE_AND_WAIT); err != nil {
 		return os.NewSyscallError("sync_file_range", err)
 	}
 	_ = unix.Fadvise(int(f.Fd()), first, end-first, unix.FADV_DONTNEED) // only advice

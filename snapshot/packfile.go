@@ -33,6 +33,7 @@ func (s *Store) newPackFile(id frames.ID) (*packFile, error) {
 	if err != nil {
 		return nil, err
 	}
+	d.file = &syncingFile{file: d.file}
 	return packFileIn(d, id), nil
 }
 
@@ -67,7 +68,6 @@ func (p *packFile) flush() error {
 	p.pending, p.batch, p.writing = p.batch[:0], batch, done
 	go func() {
 		_, err := p.WriteAt(batch, off)
-		startWriteback(p.file, off, int64(len(batch)))
 		if old := off - evictLag; err == nil && old >= keptCached {
 			err = evict(p.file, old, int64(len(batch)))
 		}

@@ -23,21 +23,12 @@ func (e cacheEntry) unpack(ctx context.Context, f file) error {
 // write puts the pages that walk visits into f, straight from their frames. So no write is longer than a frame,
 // and neither is a folio of the page cache: a later change of one page dirties its whole folio, and a touch can map it all.
 func (e cacheEntry) write(ctx context.Context, f file, walk pageWalk) error {
-	var mu sync.Mutex // for f and unstarted
-	var unstarted int
+	var mu sync.Mutex // Writers of one file would only spin on its lock in the kernel.
 	return walk.inBatches(ctx, func(pages []uint32) error {
 		return e.space.Prefetch(pages, func(page uint32, data []byte) error {
 			mu.Lock()
+			defer mu.Unlock()
 			_, err := f.WriteAt(data, int64(page)*PageSize)
-			unstarted += len(data)
-			start := unstarted >= writeBatch
-			if start {
-				unstarted = 0
-			}
-			mu.Unlock()
-			if start {
-				startWriteback(f, 0, e.space.Size())
-			}
 			return err
 		})
 	})
