@@ -24,7 +24,7 @@ type Info struct {
 	Queues   int
 	Config   []byte // the read-only configuration space
 	// Prompt says that Process never waits for the host. A vCPU that notifies such a device
-	// calls it at once, which costs less than waking another thread.
+	// calls it at once, which costs less than waking another thread, unless the guest is sending a stream.
 	Prompt bool
 }
 

@@ -34,6 +34,7 @@ type Queue struct {
 	// which refills a queue without end cannot hold off a pause.
 	budget int
 	again  bool // the budget ran out
+	sent   int  // by the guest, in bytes, to this call of Process
 	// scratch holds one entry of a ring. On the stack it would escape through Memory, and be allocated each time.
 	scratch [descSize]byte
 }
@@ -147,7 +148,7 @@ func (q *Queue) walk(head uint16) (*Chain, error) {
 		case len(chain.Out) > 0:
 			return nil, errors.New("readable descriptor follows a writable one")
 		default:
-			chain.In = append(chain.In, segment)
+			chain.In, q.sent = append(chain.In, segment), q.sent+int(segment.Len)
 		}
 		if flags&descNext == 0 {
 			return chain, nil

@@ -27,6 +27,9 @@ const (
 	interruptConfig = 2
 )
 
+// maxPrompt is in bytes.
+const maxPrompt = 16 << 10
+
 // Host is what a transport needs of its machine.
 type Host struct {
 	Memory Memory
@@ -43,6 +46,8 @@ type Transport struct {
 	host   Host
 	// interrupts is apart from mu so that a vCPU can take an interrupt while the device works.
 	interrupts atomic.Uint32
+	// streaming says that the guest last sent more than maxPrompt at once. It had better go on sending while the device works.
+	streaming atomic.Bool
 
 	mu        sync.Mutex // held during Process, and for the fields below it
 	regs      Registers
@@ -97,7 +102,7 @@ func (t *Transport) kick() {
 
 // notify is kick for a vCPU, which does one round of a prompt device's work itself.
 func (t *Transport) notify() {
-	if t.claim() && (!t.info.Prompt || t.round()) {
+	if t.claim() && (!t.info.Prompt || t.streaming.Load() || t.round()) {
 		go t.work()
 	}
 }
@@ -139,7 +144,7 @@ func (t *Transport) process() (again bool) {
 		return false
 	}
 	for _, q := range t.queues {
-		q.features, q.budget, q.again = t.regs.Features, MaxQueueSize/4, false
+		q.features, q.budget, q.again, q.sent = t.regs.Features, MaxQueueSize/4, false, 0
 	}
 	err := t.device.Process(t.queues)
 	var causes uint32
@@ -153,6 +158,9 @@ func (t *Transport) process() (again bool) {
 		}
 		if err == nil {
 			err = ringErr
+		}
+		if q.sent > 0 {
+			t.streaming.Store(q.sent > maxPrompt)
 		}
 		again = again || q.again
 	}
