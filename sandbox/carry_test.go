@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/torpor/torpor/memmap"
 	"github.com/torpor/torpor/snapshot"
 )
 
@@ -75,8 +76,17 @@ func TestRAMIsUnpackedAheadOfANearWake(t *testing.T) {
 			t.Errorf("%s: wakesSoon = %v", name, got)
 		}
 	}
-	if unpacked := must(filepath.Glob(filepath.Join(h.dir, "store", "cache", "*.carried"))); len(unpacked) != 1 {
-		t.Errorf("the cache has %v", unpacked)
+	carried := func() []string { return must(filepath.Glob(filepath.Join(h.dir, "store", "cache", "*.carried"))) }
+	if len(carried()) != 1 {
+		t.Fatalf("the cache has %v", carried())
+	}
+	check(t, os.Remove(carried()[0]))
+	for _, alarm := range []time.Duration{time.Hour, time.Minute} {
+		old.Sleep.WakeAt = time.Now().Add(alarm)
+		s.supersede(background, &old, nil)
+		if unpacked, want := len(carried()) > 0, alarm == time.Minute || memmap.CanPage() != nil; unpacked != want {
+			t.Errorf("with an alarm in %v, unpacked = %v", alarm, unpacked)
+		}
 	}
 	if woke := must(s.Resume(background, WakeOptions{})); woke.Paging != PagingMmap {
 		t.Errorf("it woke by %s", woke.Paging)
