@@ -58,9 +58,9 @@ func (osDisk) SyncDir(path string) error {
 	return d.Sync()
 }
 
-// evict drops the whole batches up to the end of a write from the page cache, once the disk has them.
+// dropFromPageCache drops the whole batches up to the end of a write, once the disk has them.
 // The kernel reports a lost write only once, so its error must count as that of a Sync.
-func evict(f file, off, n int64) error {
+func dropFromPageCache(f file, off, n int64) error {
 	first, end := off/writeBatch*writeBatch, (off+n)/writeBatch*writeBatch
 	if first == end {
 		return nil

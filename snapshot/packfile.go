@@ -10,9 +10,9 @@ const (
 	// writeBatch is how much a packFile gathers for one write.
 	writeBatch = 1 << 20
 	// Only the first keptCached bytes of a pack stay in the page cache. The rest would push out the pages of
-	// other sandboxes, and would take fresh memory, which is slow to get. They leave it evictLag behind the writer.
+	// other sandboxes, and would take fresh memory, which is slow to get. They leave it dropLag behind the writer.
 	keptCached = 128 << 20
-	evictLag   = 32 << 20
+	dropLag    = 32 << 20
 )
 
 // A packFile lays sealed frames out in a new pack.
@@ -68,8 +68,8 @@ func (p *packFile) flush() error {
 	p.pending, p.batch, p.writing = p.batch[:0], batch, done
 	go func() {
 		_, err := p.WriteAt(batch, off)
-		if old := off - evictLag; err == nil && old >= keptCached {
-			err = evict(p.file, old, int64(len(batch)))
+		if old := off - dropLag; err == nil && old >= keptCached {
+			err = dropFromPageCache(p.file, old, int64(len(batch)))
 		}
 		done <- err
 	}()

@@ -27,7 +27,7 @@ const (
 	interruptConfig = 2
 )
 
-// maxPrompt is in bytes.
+// maxPrompt is the most bytes that a guest can send at once, and not count as streaming.
 const maxPrompt = 16 << 10
 
 // Host is what a transport needs of its machine.
@@ -102,7 +102,14 @@ func (t *Transport) kick() {
 
 // notify is kick for a vCPU, which does one round of a prompt device's work itself.
 func (t *Transport) notify() {
-	if t.claim() && (!t.info.Prompt || t.streaming.Load() || t.round()) {
+	if !t.info.Prompt || t.streaming.Load() {
+		t.kick()
+		return
+	}
+	if !t.claim() {
+		return
+	}
+	if more := t.round(); more {
 		go t.work()
 	}
 }

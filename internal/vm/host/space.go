@@ -85,9 +85,10 @@ func (c *spaceCopy) round(stream func(pages int64) bool) (int64, error) {
 		c.staged.Subtract(written)
 		return n, c.send(written)
 	}
-	defer c.staged.Merge(written)
+	err = c.copyAside(written) // It looks at what was staged before this round.
+	c.staged.Merge(written)
 	c.aside += n
-	return n, c.copyAside(written)
+	return n, err
 }
 
 func (c *spaceCopy) send(pages bitmap.Set) error {
